@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.20)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(instep VERSION ${version} LANGUAGES CXX)
+
+option(INSTEP_DEVELOP "Build the tests, examples and benchmarks, with warnings as errors" OFF)
+set(INSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "instep needs Linux: it is built on memfd, futex and pidfd")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_options(-Wall -Wextra)
+if(INSTEP_DEVELOP)
+  add_compile_options(-Werror)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC 12 sees overlap in std::string's operator+, and warns of fences under ThreadSanitizer.
+  add_compile_options(-Wno-restrict -Wno-tsan -fno-semantic-interposition)
+endif()
+if(INSTEP_SANITIZE)
+  add_compile_options(-fsanitize=${INSTEP_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${INSTEP_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+add_subdirectory(src)
+
+if(SKBUILD)
+  add_subdirectory(bindings)
+else()
+  include(cmake/install.cmake)
+endif()
+
+if(INSTEP_DEVELOP)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

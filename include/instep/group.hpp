@@ -1,0 +1,122 @@
+// A set of ranks and the calls that they make together.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <source_location>
+#include <span>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "instep/buffer.hpp"
+#include "instep/errors.hpp"
+#include "instep/options.hpp"
+#include "instep/work.hpp"
+
+namespace instep {
+
+/// All ranks make the same collective calls in the same order. A Group is a handle: copies share
+/// one group, which this rank leaves when the last copy goes.
+class Group {
+  using Here = std::source_location;
+
+ public:
+  /// Joins the ranks that torchrun, mpirun or srun started. Without a launcher the group has one.
+  static Group from_environment(const GroupOptions& options = {});
+
+  explicit Group(std::shared_ptr<detail::Core> core) : core_(std::move(core)) {}
+
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+
+  /// Every rank passes the same list. Members are numbered in its order; others get nothing.
+  std::optional<Group> subgroup(const std::vector<int>& ranks,
+                                const CallOptions& options = Here::current());
+
+  void barrier(const CallOptions& options = Here::current());
+  void broadcast(Buffer data, int root, const CallOptions& options = Here::current());
+  /// Only the root's `data` changes.
+  void reduce(Buffer data, Op op, int root, const CallOptions& options = Here::current());
+  void all_reduce(Buffer data, Op op, const CallOptions& options = Here::current());
+  /// Only the root's `output` is used.
+  void gather(ConstBuffer input, Blocks output, int root,
+              const CallOptions& options = Here::current());
+  void all_gather(ConstBuffer input, Blocks output, const CallOptions& options = Here::current());
+  /// Only the root's `input` is used.
+  void scatter(ConstBlocks input, Buffer output, int root,
+               const CallOptions& options = Here::current());
+  void reduce_scatter(ConstBlocks input, Buffer output, Op op,
+                      const CallOptions& options = Here::current());
+  void all_to_all(ConstBlocks input, Blocks output, const CallOptions& options = Here::current());
+
+  /// Messages of one sender and tag arrive in order. A large send waits for its receive.
+  void send(ConstBuffer data, int destination, std::int64_t tag = 0,
+            const CallOptions& options = Here::current());
+  /// `source` may be `any_source`. Returns the sender.
+  int receive(Buffer data, int source, std::int64_t tag = 0,
+              const CallOptions& options = Here::current());
+
+  Work barrier_async(const CallOptions& options = Here::current());
+  Work broadcast_async(Buffer data, int root, const CallOptions& options = Here::current());
+  Work reduce_async(Buffer data, Op op, int root, const CallOptions& options = Here::current());
+  Work all_reduce_async(Buffer data, Op op, const CallOptions& options = Here::current());
+  Work gather_async(ConstBuffer input, Blocks output, int root,
+                    const CallOptions& options = Here::current());
+  Work all_gather_async(ConstBuffer input, Blocks output,
+                        const CallOptions& options = Here::current());
+  Work scatter_async(ConstBlocks input, Buffer output, int root,
+                     const CallOptions& options = Here::current());
+  Work reduce_scatter_async(ConstBlocks input, Buffer output, Op op,
+                            const CallOptions& options = Here::current());
+  Work all_to_all_async(ConstBlocks input, Blocks output,
+                        const CallOptions& options = Here::current());
+  Work send_async(ConstBuffer data, int destination, std::int64_t tag = 0,
+                  const CallOptions& options = Here::current());
+  Work receive_async(Buffer data, int source, std::int64_t tag = 0,
+                     const CallOptions& options = Here::current());
+
+  /// Gathers any number of values from each rank. Off the root the result is empty.
+  template <class T, std::size_t Extent>
+  auto gather(std::span<T, Extent> input, int root, const CallOptions& options = Here::current()) {
+    auto result = room_for<T>(input.size(), rank() == root, options);
+    gather(input, blocks_of(result), root, options);
+    return result;
+  }
+
+  /// Gathers any number of values from each rank, on every rank.
+  template <class T, std::size_t Extent>
+  auto all_gather(std::span<T, Extent> input, const CallOptions& options = Here::current()) {
+    auto result = room_for<T>(input.size(), true, options);
+    all_gather(input, blocks_of(result), options);
+    return result;
+  }
+
+ private:
+  friend struct detail::Access;
+
+  template <class T>
+  auto room_for(std::size_t count, bool wanted, const CallOptions& options) {
+    std::vector<std::size_t> counts(static_cast<std::size_t>(size()));
+    all_gather(std::span(&count, 1), std::span(counts),
+               options.label.empty() ? options.with_label("an uneven gather") : options);
+    std::vector<std::vector<std::remove_const_t<T>>> room;
+    if (wanted) {
+      for (const std::size_t each : counts) room.emplace_back(each);
+    }
+    return room;
+  }
+
+  template <class T>
+  static Blocks blocks_of(std::vector<std::vector<T>>& vectors) {
+    std::vector<Buffer> blocks;
+    blocks.reserve(vectors.size());
+    for (auto& vector : vectors) blocks.emplace_back(std::span(vector));
+    return blocks;
+  }
+
+  std::shared_ptr<detail::Core> core_;
+};
+
+}  // namespace instep

@@ -1,0 +1,5 @@
+// instep keeps the processes of a data-parallel job in step. This header is the whole interface.
+#pragma once
+
+#include "instep/group.hpp"  // IWYU pragma: export
+#include "instep/once.hpp"   // IWYU pragma: export

@@ -1,0 +1,56 @@
+#include "call/pledge.hpp"
+
+namespace instep::detail {
+
+std::uint64_t hash_with(std::uint64_t seed, std::uint64_t value) {
+  // Two rounds of multiplying by an odd number and folding the high bits down.
+  std::uint64_t mixed = ((seed + 1) * 0x9E3779B97F4A7C15U) ^ value;
+  mixed = (mixed ^ (mixed >> 32U)) * 0xD6E8FEB86659FD93U;
+  mixed = (mixed ^ (mixed >> 32U)) * 0xD6E8FEB86659FD93U;
+  return mixed ^ (mixed >> 32U);
+}
+
+std::uint64_t hash_with(std::uint64_t seed, std::string_view text) {
+  for (const char letter : text) seed = hash_with(seed, static_cast<unsigned char>(letter));
+  return seed;
+}
+
+std::uint64_t signature_of(const ConstBuffer& buffer) {
+  if (buffer.count <= 1 || buffer.shape.empty()) return buffer.count;
+  std::uint64_t signature = 0;
+  for (const std::int64_t dimension : buffer.shape) {
+    const auto extent = static_cast<std::uint64_t>(dimension);
+    if (extent != 1) signature = signature == 0 ? extent : hash_with(signature, extent);
+  }
+  return signature;
+}
+
+Pledge pledge_of(const Call& call, Position me) {
+  const ConstBuffer own = own_buffer(call);
+  const std::uint64_t kind = static_cast<std::uint64_t>(call.operation) |
+                             static_cast<std::uint64_t>(own.dtype) << 8U |
+                             static_cast<std::uint64_t>(call.reduction) << 16U |
+                             static_cast<std::uint64_t>(call.root) << 32U;
+  Pledge pledge{.fingerprint = hash_with(kind, call.options.label)};
+  if (!sends_blocks(call.operation) && !receives_blocks(call.operation)) {
+    pledge.fingerprint = hash_with(pledge.fingerprint, signature_of(own));
+    pledge.longest = own.bytes();
+    return pledge;
+  }
+  const auto hash_of = [](int from, int to, const ConstBuffer& block) {
+    const auto pair = static_cast<std::uint64_t>(from) << 32U | static_cast<std::uint64_t>(to);
+    return hash_with(pair, signature_of(block));
+  };
+  for (int peer = 0; peer < me.size; ++peer) {
+    if (const auto block = outgoing(call, me, peer)) {
+      pledge.balance += hash_of(me.rank, peer, *block);
+      pledge.longest = std::max<std::uint64_t>(pledge.longest, block->bytes());
+    }
+    if (const auto block = incoming(call, me, peer)) {
+      pledge.balance -= hash_of(peer, me.rank, *block);
+    }
+  }
+  return pledge;
+}
+
+}  // namespace instep::detail

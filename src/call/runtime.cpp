@@ -1,0 +1,22 @@
+#include "instep/detail/runtime.hpp"
+
+#include <atomic>
+
+namespace instep::detail {
+namespace {
+
+std::atomic<Runtime*>& current() {
+  static std::atomic<Runtime*> instance{new Runtime};  // Never destroyed: threads outlive main().
+  return instance;
+}
+
+}  // namespace
+
+// Release and acquire, so that a thread that sees the pointer sees the object.
+Runtime& runtime() { return *current().load(std::memory_order_acquire); }
+void set_runtime(Runtime& embedding) {
+  [[maybe_unused]] static Runtime* const plain = &runtime();  // A thread may still be inside it.
+  current().store(&embedding, std::memory_order_release);
+}
+
+}  // namespace instep::detail

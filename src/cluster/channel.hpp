@@ -1,0 +1,77 @@
+// The control connections, and the thread that reads them whatever the user's program does.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "call/wire.hpp"
+#include "cluster/connect.hpp"
+
+namespace instep::detail {
+
+enum class Topic : std::uint8_t {
+  inquiry,
+  answer,
+  failure,
+  testimony,
+  goodbye,
+  word,
+  add,
+  added,
+  parcel,
+  credit,
+};
+
+class Channel {
+ public:
+  /// Called on the channel's thread.
+  class Listener {
+   public:
+    /// False for a body that makes no sense, which ends the connection.
+    virtual bool on_message(int rank, Topic topic, std::string_view body) = 0;
+    virtual void on_loss(int rank, const std::string& how) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  Channel(std::map<int, Contact>& contacts, Seconds host_timeout);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel() { stop(); }
+
+  void start(Listener& listener);
+  /// Gives unsent messages a moment to leave, and ends the thread.
+  void stop();
+
+  /// Safe on any thread, and never waits. A message to a lost rank is dropped.
+  void send(int rank, Topic topic, std::string_view body);
+  void send_to_all(Topic topic, std::string_view body);
+
+ private:
+  struct Connection {
+    os::Fd socket;  // Closed, under the lock, only by the channel's thread.
+    std::string unsent = {};
+    std::string received = {};
+  };
+
+  void serve(Listener& listener);
+  /// Returns the ranks whose sockets have news.
+  Ranks poll(std::chrono::milliseconds limit);
+  bool read(int rank, Listener& listener);
+  void drop(int rank, const std::string& how, Listener& listener);
+  void wake();
+  bool is_finished();
+
+  Seconds silence_limit_;
+  os::Fd wakeup_;
+  std::mutex mutex_;
+  std::map<int, Connection> connections_;
+  std::optional<std::chrono::steady_clock::time_point> stop_by_;
+  std::thread thread_;
+};
+
+}  // namespace instep::detail

@@ -1,0 +1,175 @@
+#include "cluster/control.hpp"
+
+#include "host/participant.hpp"
+
+namespace instep::detail {
+namespace {
+
+/// A rank may finish a call and go while its leader's last word is still on another connection.
+constexpr std::chrono::milliseconds departure_delay{100};
+
+struct Answer {
+  std::uint64_t asked = 0;
+  Report report;
+
+  static auto fields(auto& self) { return std::tie(self.asked, self.report); }
+};
+
+/// In the reply, `amount` is the counter's earlier value.
+struct Addition {
+  std::uint64_t request = 0;
+  std::uint32_t counter = 0;
+  std::int64_t amount = 0;
+
+  static auto fields(auto& self) { return std::tie(self.request, self.counter, self.amount); }
+};
+
+template <class T, class Use>
+bool with_decoded(std::string_view body, Use use) {
+  auto value = wire::decode<T>(body);
+  if (value) use(std::move(*value));
+  return value.has_value();
+}
+
+}  // namespace
+
+Control::Control(Roster& roster, std::map<int, Contact> contacts, const Settings& settings,
+                 std::size_t piece_bytes)
+    : roster_(roster), channel_(contacts, settings.host_timeout) {
+  for (const auto& [rank, contact] : contacts) {
+    peers_[rank].state.identity = contact.identity;
+    links_.try_emplace(rank, rank, channel_, roster.own_seat().bell, piece_bytes);
+  }
+  roster.set_remote(*this);
+  channel_.start(*this);
+}
+
+Control::~Control() { channel_.stop(); }
+
+RemoteState Control::state(int rank) const {
+  const std::scoped_lock lock(mutex_);
+  return peers_.at(rank).state;
+}
+
+std::optional<std::string> Control::departure(int rank) const {
+  const std::scoped_lock lock(mutex_);
+  const Peer& peer = peers_.at(rank);
+  const bool settled = std::chrono::steady_clock::now() - peer.departed_at > departure_delay;
+  return settled ? peer.state.departure : std::nullopt;
+}
+
+void Control::inquire() {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [rank, peer] : peers_) {
+    // One at a time, so that a stopped process's socket never fills.
+    if (!std::exchange(peer.awaits_answer, true)) channel_.send(rank, Topic::inquiry, {});
+    peer.state.answered = false;
+  }
+}
+
+void Control::announce(const Failure& failure) {
+  channel_.send_to_all(Topic::failure, wire::encode(failure));
+}
+
+void Control::announce(const Testimony& testimony) {
+  channel_.send_to_all(Topic::testimony, wire::encode(testimony));
+}
+
+void Control::say_goodbye(const std::string& how) { channel_.send_to_all(Topic::goodbye, how); }
+
+void Control::attach(const std::shared_ptr<Network>& network) {
+  for (auto& [rank, link] : links_) link.attach(network);
+}
+
+void Control::send_word(int rank, const Pledge& word) {
+  channel_.send(rank, Topic::word, wire::encode(word));
+}
+
+std::optional<Pledge> Control::take_word(int rank) {
+  const std::scoped_lock lock(mutex_);
+  std::deque<Pledge>& words = peers_.at(rank).words;
+  if (words.empty()) return std::nullopt;
+  const Pledge word = words.front();
+  words.pop_front();
+  return word;
+}
+
+std::uint64_t Control::request_add(int owner, int counter, std::int64_t amount) {
+  const std::scoped_lock lock(mutex_);
+  channel_.send(owner, Topic::add,
+                wire::encode(Addition{++requests_, static_cast<std::uint32_t>(counter), amount}));
+  return requests_;
+}
+
+std::optional<std::int64_t> Control::take_sum(std::uint64_t request) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = sums_.extract(request);
+  return found ? std::optional(found.mapped()) : std::nullopt;
+}
+
+bool Control::on_message(int rank, Topic topic, std::string_view body) {
+  const bool understood = handle(rank, topic, body);
+  roster_.own_seat().bell.ring();
+  return understood;
+}
+
+bool Control::handle(int rank, Topic topic, std::string_view body) {
+  Peer& peer = peers_.at(rank);
+  switch (topic) {
+    case Topic::parcel:
+      return link(rank).on_parcel(body);
+    case Topic::credit:
+      return link(rank).on_credit(body);
+    case Topic::word:
+      return with_decoded<Pledge>(body, [&](const Pledge& word) {
+        const std::scoped_lock lock(mutex_);
+        peer.words.push_back(word);
+      });
+    case Topic::inquiry: {
+      // Relaxed: it only names who is late.
+      const Answer answer{roster_.own_seat().asked.load(std::memory_order_relaxed),
+                          read_board(roster_.participant().board().memory()).value_or(Report{})};
+      channel_.send(rank, Topic::answer, wire::encode(answer));
+      return true;
+    }
+    case Topic::answer:
+      return with_decoded<Answer>(body, [&](Answer answer) {
+        const std::scoped_lock lock(mutex_);
+        peer.state.asked = answer.asked;
+        peer.state.report = std::move(answer.report);
+        peer.state.answered = true;
+        peer.awaits_answer = false;
+      });
+    case Topic::failure:
+      return with_decoded<Failure>(body, [&](const Failure& failure) { roster_.adopt(failure); });
+    case Topic::testimony:
+      return with_decoded<Testimony>(body, [&](const Testimony& testimony) {
+        const std::scoped_lock lock(mutex_);
+        peer.state.testimony = testimony;
+        roster_.note_dispute(testimony.call);
+      });
+    case Topic::add:
+      return with_decoded<Addition>(body, [&](Addition addition) {
+        // Relaxed: a counter hands out numbers, and guards no data.
+        addition.amount =
+            roster_.own_seat().counters[addition.counter % counters_per_rank].fetch_add(
+                addition.amount, std::memory_order_relaxed);
+        channel_.send(rank, Topic::added, wire::encode(addition));
+      });
+    case Topic::added:
+      return with_decoded<Addition>(body, [&](const Addition& addition) {
+        const std::scoped_lock lock(mutex_);
+        sums_[addition.request] = addition.amount;
+      });
+    default:
+      return false;
+  }
+}
+
+void Control::on_loss(int rank, const std::string& how) {
+  const std::scoped_lock lock(mutex_);
+  peers_.at(rank).state.departure = how;
+  peers_.at(rank).departed_at = std::chrono::steady_clock::now();
+}
+
+}  // namespace instep::detail

@@ -1,0 +1,52 @@
+// Runs network transfers, which cannot be interrupted, on a thread that can be left behind.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "instep/detail/network.hpp"
+
+namespace instep::detail {
+
+struct Shipment {
+  struct Leg {
+    std::span<std::byte> data;
+    int peer;
+  };
+
+  std::shared_ptr<Network> network;
+  int lane;
+  std::vector<Leg> sends;
+  std::vector<Leg> receives;
+  std::shared_ptr<const void> memory;  ///< Owns what the legs point to.
+  /// Gets the network's complaint, if any. Never called once the courier is destroyed.
+  std::function<void(const std::optional<std::string>&)> on_end;
+};
+
+class Courier {
+ public:
+  Courier();
+  Courier(const Courier&) = delete;
+  Courier& operator=(const Courier&) = delete;
+  /// Does not wait for a shipment under way: the thread keeps it, and its network, for good.
+  ~Courier();
+
+  /// Shipments go one after another.
+  void submit(Shipment shipment);
+
+ private:
+  struct Desk;
+
+  static void serve(const std::shared_ptr<Desk>& desk);
+
+  std::shared_ptr<Desk> desk_;
+  std::thread thread_;
+};
+
+}  // namespace instep::detail

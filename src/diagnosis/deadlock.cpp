@@ -1,0 +1,122 @@
+#include "diagnosis/deadlock.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "diagnosis/words.hpp"
+
+namespace instep::detail {
+namespace {
+
+using Processes = std::set<std::uint64_t>;
+
+bool can_end(const WaitReport& wait, const Processes& stuck) {
+  const auto runs = [&](const Identity& peer) { return !stuck.contains(peer.process); };
+  if (wait.awaited.empty()) return true;
+  return wait.any ? std::ranges::any_of(wait.awaited, runs)
+                  : std::ranges::all_of(wait.awaited, runs);
+}
+
+/// Starts from all who wait, and frees each with a wait that the free can end, until none is left.
+Processes stuck_processes(const Survey& survey, bool free_threads_help) {
+  Processes stuck;
+  for (const auto& [process, report] : survey) {
+    if (!report.waits.empty() && !(free_threads_help && report.has_free_thread)) {
+      stuck.insert(process);
+    }
+  }
+  for (std::size_t before = stuck.size() + 1; stuck.size() < before;) {
+    before = stuck.size();
+    for (const auto& [process, report] : survey) {
+      const auto ends = [&](const WaitReport& wait) { return can_end(wait, stuck); };
+      if (std::ranges::any_of(report.waits, ends)) stuck.erase(process);
+    }
+  }
+  return stuck;
+}
+
+/// The stuck processes that `start` waits for, directly or not.
+Processes reached_from(std::uint64_t start, const Survey& survey, const Processes& stuck) {
+  Processes reached;
+  std::vector<std::uint64_t> next{start};
+  while (!next.empty()) {
+    const Report& report = survey.at(next.back());
+    next.pop_back();
+    for (const WaitReport& wait : report.waits) {
+      for (const Identity& peer : wait.awaited) {
+        if (stuck.contains(peer.process) && reached.insert(peer.process).second) {
+          next.push_back(peer.process);
+        }
+      }
+    }
+  }
+  return reached;
+}
+
+template <class Test>
+bool all_waits(const Deadlock& now, const Deadlock& earlier, Test test) {
+  return std::ranges::equal(now.stuck, earlier.stuck, [&](const Report& a, const Report& b) {
+    return a.identity.process == b.identity.process && std::ranges::equal(a.waits, b.waits, test);
+  });
+}
+
+}  // namespace
+
+bool Deadlock::has_waits_of(const Deadlock& earlier) const {
+  return all_waits(*this, earlier, [](const WaitReport& a, const WaitReport& b) {
+    return a.serial == b.serial && a.stage == b.stage;
+  });
+}
+
+bool Deadlock::confirms(const Deadlock& earlier) const {
+  // Two beats, since the look behind the first may have begun before the earlier survey.
+  return has_waits_of(earlier) &&
+         all_waits(*this, earlier,
+                   [](const WaitReport& a, const WaitReport& b) { return a.beat >= b.beat + 2; });
+}
+
+Failure Deadlock::explain() const {
+  Failure failure{.kind = Failure::Kind::deadlock, .message = {}, .ranks = cycle};
+  std::vector<std::vector<std::string>> rows;
+  for (const Report& report : stuck) {
+    for (const WaitReport& wait : report.waits) {
+      std::vector<int> awaited;
+      awaited.reserve(wait.awaited.size());
+      for (const Identity& peer : wait.awaited) awaited.push_back(peer.job_rank);
+      rows.push_back({rank_list({report.identity.job_rank}),
+                      (wait.any && awaited.size() > 1 ? "waits for one of " : "waits for ") +
+                          rank_list(awaited),
+                      "in " + wait.call + " of " + quoted_group(wait.group_name), wait.site});
+      failure.groups.push_back(wait.group);
+    }
+  }
+  failure.message =
+      "ranks wait for each other in a cycle" + table(rows) +
+      "\nMake these calls in the same order on every rank, or one of them asynchronous.";
+  return failure;
+}
+
+std::optional<Deadlock> find_deadlock(Survey survey, std::uint64_t process) {
+  for (auto& [ignored, report] : survey) {
+    std::erase_if(report.waits, [](const auto& wait) { return wait.stance == Stance::background; });
+  }
+  Processes stuck = stuck_processes(survey, true);
+  const bool certain = stuck.contains(process);
+  if (!certain) stuck = stuck_processes(survey, false);
+  if (!stuck.contains(process)) return std::nullopt;
+
+  Deadlock deadlock{.stuck = {}, .cycle = {}, .certain = certain};
+  Processes involved = reached_from(process, survey, stuck);
+  involved.insert(process);
+  for (const std::uint64_t member : involved) {
+    deadlock.stuck.push_back(survey.at(member));
+    if (reached_from(member, survey, stuck).contains(member)) {
+      deadlock.cycle.push_back(survey.at(member).identity.job_rank);
+    }
+  }
+  std::ranges::stable_sort(deadlock.stuck, {}, [](const Report& r) { return r.identity.job_rank; });
+  std::ranges::sort(deadlock.cycle);
+  return deadlock;
+}
+
+}  // namespace instep::detail

@@ -1,0 +1,56 @@
+// From what each rank called to the message of a MismatchError.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "call/routes.hpp"
+#include "diagnosis/failure.hpp"
+#include "instep/detail/runtime.hpp"
+
+namespace instep::detail {
+
+/// A rank's own account of a call in dispute.
+struct Account {
+  struct Block {
+    int peer = 0;
+    std::uint64_t signature = 0;
+    std::string text;
+
+    static auto fields(auto& self) { return std::tie(self.peer, self.signature, self.text); }
+  };
+
+  std::uint64_t fingerprint = 0;
+  Operation operation = Operation::barrier;
+  std::string label;
+  std::string details;
+  Site site;
+  std::vector<Block> sends;
+  std::vector<Block> expects;
+
+  static auto fields(auto& self) {
+    return std::tie(self.fingerprint, self.operation, self.label, self.details, self.site.text,
+                    self.site.in_backward, self.sends, self.expects);
+  }
+};
+
+Account account_of(const Call& call, Position me, Site site);
+
+/// `accounts` has an entry for each rank, empty for those that have not reached the call.
+Failure explain_mismatch(const std::string& group, std::uint64_t call,
+                         const std::vector<std::optional<Account>>& accounts,
+                         const std::vector<int>& job_ranks);
+
+struct MessageEnd {
+  int rank;
+  int job_rank;
+  std::string call;
+  std::string site;
+};
+
+Failure explain_message_mismatch(const std::string& group, const MessageEnd& sender,
+                                 const MessageEnd& receiver);
+
+}  // namespace instep::detail

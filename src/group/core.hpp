@@ -1,0 +1,69 @@
+// A group's front door: every call is validated and noted here, then queued or posted.
+#pragma once
+
+#include <memory>
+
+#include "group/call_queue.hpp"
+#include "group/mailbox.hpp"
+#include "host/participant.hpp"
+
+namespace instep::detail {
+
+class Core : public std::enable_shared_from_this<Core> {
+ public:
+  /// In the order in which each depends on those before it.
+  struct Parts {
+    std::shared_ptr<Participant> participant;
+    Settings settings;
+    Timeout timeout;
+    std::vector<Ranks> hosts;
+    std::string address;  ///< This rank's, if there are several hosts.
+    std::unique_ptr<Roster> roster;
+    std::unique_ptr<Engine> engine;
+  };
+
+  /// The pointer's deleter is safe on any thread, and in a forked child.
+  static std::shared_ptr<Core> create(Parts parts);
+
+  explicit Core(Parts parts);
+  Core(const Core&) = delete;
+  Core& operator=(const Core&) = delete;
+  ~Core();
+
+  [[nodiscard]] const Parts& parts() const { return parts_; }
+  [[nodiscard]] Roster& roster() const { return *parts_.roster; }
+  [[nodiscard]] Position me() const { return roster().me(); }
+  [[nodiscard]] bool is_inherited() const { return generation_ != os::fork_generation(); }
+
+  /// Returns the sender, for a receive.
+  int run(const Call& call);
+  std::shared_ptr<Task> start(Call call, Completion completion);
+  void wait(Task& task, std::optional<Timeout> timeout);
+
+  /// See Mailbox::probe.
+  std::optional<Envelope> probe(const Ranks& sources, std::int64_t tag, bool blocking,
+                                const CallOptions& options);
+  std::int64_t add(int owner, int counter, std::int64_t amount, const CallOptions& options);
+  /// Counts up from 0. Ranks that draw in the same collective get the same number.
+  std::uint64_t draw_serial() { return serials_++; }
+
+  /// Ends the group on every rank from its next collective on, and throws the cause.
+  [[noreturn]] void fail(Failure failure);
+  /// `how` completes a sentence about this rank, for the others' errors.
+  void abort(const std::string& how);
+  /// Finishes the queued collectives unless `error` ended the program, then leaves.
+  void close(const std::string& error);
+
+ private:
+  void check_process() const;
+  void admit(const Call& call);
+
+  Parts parts_;
+  unsigned generation_ = os::fork_generation();
+  Context context_;
+  CallQueue queue_;
+  Mailbox mailbox_;
+  std::uint64_t serials_ = 0;
+};
+
+}  // namespace instep::detail

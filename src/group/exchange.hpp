@@ -1,0 +1,93 @@
+// Matches messages with receives, and moves them over the links.
+#pragma once
+
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "group/context.hpp"
+#include "group/task.hpp"
+
+namespace instep::detail {
+
+/// A message that has arrived and is not yet received.
+struct Envelope {
+  int source;
+  DType dtype;
+  std::size_t count;
+};
+
+/// A small message is one frame. A large one is offered, accepted by its receive, and then
+/// streamed into place. Nothing here waits or locks; Mailbox does that.
+class Exchange {
+ public:
+  struct Transfer {
+    std::shared_ptr<Task> task;
+    std::size_t moved = 0;
+    std::exception_ptr error = nullptr;
+  };
+
+  explicit Exchange(const Context& context);
+
+  void post(std::shared_ptr<Task> task);
+  /// Does what can be done now.
+  void progress();
+  /// Ends the transfers with any of the ranks `gone`, after taking what those had sent.
+  void give_up_on(const std::vector<Departure>& gone);
+  void fail_all(const std::exception_ptr& error);
+
+  /// The transfers that have ended since the last call. The caller finishes their tasks.
+  std::vector<Transfer> take_ended() { return std::exchange(ended_, {}); }
+  [[nodiscard]] bool idle() const { return open_ == 0; }
+  [[nodiscard]] std::optional<Envelope> find(const Ranks& sources, std::int64_t tag) const;
+  /// Changes whenever a large message has moved on.
+  [[nodiscard]] std::uint64_t pieces_moved() const { return pieces_moved_; }
+  /// Whether both ends have posted the task's message, so that it awaits no call.
+  [[nodiscard]] bool is_matched(const Task& task) const;
+
+ private:
+  struct Arrival {
+    int source;
+    Frame frame;
+    std::int64_t offer;
+    std::vector<std::byte> payload;
+    std::string note;
+  };
+
+  struct Peer {
+    Link* link = nullptr;
+    std::list<Transfer> unsent;
+    std::map<std::int64_t, Transfer> offered;
+    std::map<std::int64_t, Transfer> sending;
+    std::list<Transfer> unsettled;
+    std::deque<std::int64_t> accepts;
+    std::map<std::int64_t, Transfer> receiving;
+    std::int64_t offers_sent = 0;
+    std::int64_t offers_seen = 0;
+  };
+
+  Peer& peer(int rank) { return peers_[static_cast<std::size_t>(rank)]; }
+  void end(Transfer transfer, std::exception_ptr error = nullptr);
+  template <class ErrorOf>
+  void end_all(Peer& with, ErrorOf error_of);
+
+  bool try_first_frame(Peer& to, Transfer& transfer);
+  void write(Peer& to);
+  void stream(Peer& to);
+  bool read(int source);
+  void take(int source, const Parcel& parcel);
+  void match(Transfer receive, int source, const Parcel& parcel, std::int64_t offer);
+  [[nodiscard]] Failure mismatch(const Task& receive, int source, std::string_view note) const;
+
+  Roster& roster_;
+  std::vector<Peer> peers_;
+  std::vector<Transfer> receives_;
+  std::list<Arrival> arrivals_;
+  std::vector<Transfer> ended_;
+  std::size_t open_ = 0;
+  std::uint64_t pieces_moved_ = 0;
+};
+
+}  // namespace instep::detail

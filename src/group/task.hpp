@@ -1,0 +1,45 @@
+// A call that may outlive the function that made it.
+#pragma once
+
+#include <atomic>
+#include <exception>
+
+#include "host/participant.hpp"
+#include "instep/detail/access.hpp"
+
+namespace instep::detail {
+
+class Task {
+ public:
+  /// On the thread that makes the call, whose place in the program it notes.
+  Task(Call request, Completion completion);
+
+  const Call call;
+  const Site site;
+
+  /// Set by whoever runs the task, before finish().
+  int source = any_source;
+
+  os::Doorbell& bell() { return bell_; }
+
+  /// Acquire pairs with finish(), for the outputs, the source and the error.
+  [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
+  void rethrow() const;
+  void finish(std::exception_ptr error, const Participant& participant);
+
+  void expect_unseen_wait();
+  /// Whether the thread that took the call's future now sleeps as if on it.
+  [[nodiscard]] bool seems_awaited() const;
+  /// Whether Ctrl-C was pressed while that thread could not have noticed.
+  [[nodiscard]] bool interrupted() const;
+
+ private:
+  Completion completion_;  // Kept to the end, since it may own what `call` points to.
+  std::exception_ptr error_;
+  std::atomic<bool> done_{false};
+  os::Doorbell bell_;
+  std::atomic<int> unseen_waiter_{0};  // A thread id. Relaxed throughout: it is only a hint.
+  unsigned interrupts_;
+};
+
+}  // namespace instep::detail

@@ -1,0 +1,271 @@
+#include "host/meeting.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "call/wire.hpp"
+#include "diagnosis/words.hpp"
+#include "host/participant.hpp"
+#include "instep/errors.hpp"
+#include "os/local_socket.hpp"
+
+namespace instep::detail {
+namespace {
+
+/// Travels with the rank's board and, where the kernel has one, its pidfd.
+struct Hello {
+  int version = protocol_version;  // These two come first in every version.
+  int rank = 0;
+  int size = 0;
+  int pid = 0;
+  Identity identity;
+  std::string host;
+  std::string cpus;
+  bool crowded = false;
+
+  static auto fields(auto& self) {
+    return std::tie(self.version, self.rank, self.size, self.pid, self.identity, self.host,
+                    self.cpus, self.crowded);
+  }
+};
+
+struct Guest {
+  Hello hello;
+  std::vector<os::Fd> fds;
+  os::Fd socket;
+};
+
+/// The leader's packets: the arena, then each seat's descriptors. One with none is a refusal.
+struct Answer {
+  int pid = 0;
+  Failure refusal;
+
+  static auto fields(auto& self) { return std::tie(self.pid, self.refusal); }
+};
+
+std::vector<int> numbers_of(const std::vector<os::Fd>& fds) {
+  std::vector<int> numbers;
+  numbers.reserve(fds.size());
+  for (const os::Fd& fd : fds) numbers.push_back(fd.get());
+  return numbers;
+}
+
+Neighbour neighbour_from(int pid, std::vector<os::Fd> fds) {
+  return {.board = os::Mapping(fds.front(), os::Mapping::Mode::read),
+          .process = os::ProcessHandle(pid, fds.size() > 1 ? std::move(fds[1]) : os::Fd())};
+}
+
+bool is_crowded(const std::map<int, Guest>& guests, bool is_whole_job) {
+  cpu_set_t all{};  // A launcher may bind each rank to a core of its own.
+  bool crowded = false;
+  for (const auto& [rank, guest] : guests) {
+    cpu_set_t cpus{};
+    guest.hello.cpus.copy(reinterpret_cast<char*>(&cpus), sizeof cpus);
+    CPU_OR(&all, &all, &cpus);
+    crowded = crowded || (guest.hello.crowded && !is_whole_job);
+  }
+  return crowded || std::ssize(guests) > std::min(CPU_COUNT(&all), os::cpu_quota());
+}
+
+class Meeting {
+ public:
+  Meeting(const std::string& name, const Ranks& ranks, Members& members, const Settings& settings,
+          Waiter& waiter)
+      : name_("instep/" + std::to_string(::geteuid()) + "/" + name),
+        ranks_(ranks),
+        members_(members),
+        settings_(settings),
+        waiter_(waiter) {}
+
+  Party lead() {
+    guests_.emplace(ranks_.front(), myself());
+    try {
+      receive_guests();
+    } catch (const Error& error) {
+      refuse_all(Failure::of(error));
+      throw;
+    }
+    const os::Fd file = Arena::create(static_cast<int>(ranks_.size()));
+    Party party = party_in(file);
+    party.arena.header().chunk_bytes = settings_.chunk_bytes;
+    party.arena.header().crowded = is_crowded(guests_, members_.id() == 0);
+    for (int seat = 0; const auto& [rank, guest] : guests_) {
+      party.arena.seat(seat++).identity = guest.hello.identity;
+    }
+    for (const auto& [rank, guest] : guests_) {
+      if (!guest.socket) continue;
+      send(guest.socket, rank, wire::encode(Answer{}), {file.get()});
+      for (const auto& [ignored, other] : guests_) {
+        send(guest.socket, rank, wire::encode(Answer{.pid = other.hello.pid, .refusal = {}}),
+             numbers_of(other.fds));
+      }
+    }
+    for (auto& [rank, guest] : guests_) {
+      party.neighbours.push_back(neighbour_from(guest.hello.pid, std::move(guest.fds)));
+    }
+    return party;
+  }
+
+  Party follow() {
+    const int leader = ranks_.front();
+    os::Fd socket;
+    await(leader, [&] { return socket || (socket = os::connect_locally(name_)); });
+    const Guest me = myself();
+    send(socket, leader, wire::encode(me.hello), numbers_of(me.fds));
+    Party party = party_in(next_answer(socket).second.front());
+    while (party.neighbours.size() < ranks_.size()) {
+      auto [pid, fds] = next_answer(socket);
+      party.neighbours.push_back(neighbour_from(pid, std::move(fds)));
+    }
+    return party;
+  }
+
+ private:
+  [[nodiscard]] Guest myself() const {
+    const cpu_set_t cpus = os::allowed_cpus();
+    Participant& participant = members_.participant();
+    Guest me;
+    me.hello = {.rank = members_.me().rank,
+                .size = members_.me().size,
+                .pid = ::getpid(),
+                .identity = members_.identity(members_.me().rank),
+                .host = settings_.host,
+                .cpus = std::string(reinterpret_cast<const char*>(&cpus), sizeof cpus),
+                .crowded = participant.crowded()};
+    me.fds.push_back(participant.board().file().duplicate());
+    if (os::Fd pidfd = os::open_pidfd(::getpid())) me.fds.push_back(std::move(pidfd));
+    return me;
+  }
+
+  [[nodiscard]] Party party_in(const os::Fd& file) const {
+    const auto seat = std::ranges::find(ranks_, members_.me().rank) - ranks_.begin();
+    return {.ranks = ranks_,
+            .seat = static_cast<int>(seat),
+            .arena = Arena(file, static_cast<int>(ranks_.size())),
+            .neighbours = {}};
+  }
+
+  void await(int rank, Ready ready) {
+    waiter_.wait(bell_, ready, [&] { return Ranks{rank}; });
+  }
+
+  void send(const os::Fd& socket, int rank, const std::string& bytes, const std::vector<int>& fds) {
+    await(rank, [&] { return os::send_packet(socket, bytes, fds); });
+  }
+
+  [[nodiscard]] Failure gone(int rank) const {
+    return {.kind = Failure::Kind::peer_lost,
+            .message = "lost " + rank_list({rank}) + " while " + quoted_group(members_.name()) +
+                       " was being set up",
+            .ranks = {rank}};
+  }
+
+  std::pair<int, std::vector<os::Fd>> next_answer(const os::Fd& socket) {
+    os::Packet packet;
+    await(ranks_.front(), [&] {
+      auto received = os::receive_packet(socket);
+      if (received) packet = std::move(*received);
+      return received.has_value();
+    });
+    const auto answer = wire::decode<Answer>(packet.bytes);
+    if (!answer) gone(ranks_.front()).raise();
+    if (packet.fds.empty()) answer->refusal.raise();
+    return {answer->pid, std::move(packet.fds)};
+  }
+
+  void receive_guests() {
+    if (ranks_.size() == 1) return;
+    const os::Fd listener = os::listen_locally(name_);
+    if (!listener) {
+      throw Error(
+          "another job of this user is starting under the same name; give each job its "
+          "own MASTER_PORT");
+    }
+    const auto missing = [&] {
+      Ranks ranks = ranks_;
+      std::erase_if(ranks, [&](int rank) { return guests_.contains(rank); });
+      return ranks;
+    };
+    const auto all_here = [&] {
+      while (os::Fd socket = os::accept_locally(listener)) strangers_.push_back(std::move(socket));
+      for (os::Fd& socket : strangers_) greet(socket);
+      std::erase_if(strangers_, [](const os::Fd& socket) { return !socket; });
+      for (const auto& [rank, guest] : guests_) {
+        if (guest.socket && guest.socket.readable()) gone(rank).raise();
+      }
+      return guests_.size() == ranks_.size();
+    };
+    waiter_.wait(bell_, all_here, missing);
+  }
+
+  /// Makes a guest of a stranger that has said hello, and drops one that says anything else.
+  void greet(os::Fd& socket) {
+    auto packet = os::receive_packet(socket);
+    if (!packet) return;
+    const auto hello = wire::decode<Hello>(packet->bytes);
+    if (!hello || packet->fds.empty()) {
+      socket = os::Fd();
+      return;
+    }
+    if (const auto objection = objection_to(*hello)) objection->raise();
+    guests_.emplace(hello->rank, Guest{*hello, std::move(packet->fds), std::move(socket)});
+  }
+
+  [[nodiscard]] std::optional<Failure> objection_to(const Hello& hello) const {
+    if (hello.version != protocol_version) return other_version(hello.rank, hello.version);
+    std::string reason;
+    if (hello.size != members_.me().size) {
+      reason = " expects " + std::to_string(hello.size) + " ranks, but " +
+               rank_list({ranks_.front()}) + " expects " + std::to_string(members_.me().size);
+    } else if (guests_.contains(hello.rank) || std::ranges::count(ranks_, hello.rank) == 0) {
+      reason = " joined twice; do two jobs have the same MASTER_PORT?";
+    } else if (hello.host != settings_.host) {
+      reason = " has another INSTEP_HOST, but without PyTorch a job has one host";
+    } else {
+      return std::nullopt;
+    }
+    return Failure{.kind = Failure::Kind::mismatch,
+                   .message = rank_list({hello.rank}) + reason,
+                   .ranks = {hello.rank}};
+  }
+
+  void refuse_all(const Failure& failure) {
+    const std::string bytes = wire::encode(Answer{.refusal = failure});
+    for (const os::Fd& socket : strangers_) {
+      if (socket) os::send_packet(socket, bytes);
+    }
+    for (const auto& [rank, guest] : guests_) {
+      if (guest.socket) os::send_packet(guest.socket, bytes);
+    }
+  }
+
+  std::string name_;
+  const Ranks& ranks_;
+  Members& members_;
+  const Settings& settings_;
+  Waiter& waiter_;
+  os::Doorbell bell_;
+  std::vector<os::Fd> strangers_;
+  std::map<int, Guest> guests_;
+};
+
+}  // namespace
+
+Party meet(const std::string& name, const Ranks& ranks, Members& members, const Settings& settings,
+           Waiter& waiter) {
+  Meeting meeting(name, ranks, members, settings, waiter);
+  return members.me().rank == ranks.front() ? meeting.lead() : meeting.follow();
+}
+
+Failure other_version(int rank, int version) {
+  return {.kind = Failure::Kind::mismatch,
+          .message = rank_list({rank}) + " speaks version " + std::to_string(version) +
+                     " of instep's protocol, and this rank version " +
+                     std::to_string(protocol_version) + "; install the same instep on every host",
+          .ranks = {rank}};
+}
+
+}  // namespace instep::detail

@@ -1,0 +1,74 @@
+// One process's view across all its groups: who waits for whom, and on which threads.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "host/board.hpp"
+#include "host/members.hpp"
+
+namespace instep::detail {
+
+/// A process has one. Tests that run ranks as threads give each rank its own.
+class Participant {
+ public:
+  static std::shared_ptr<Participant> of_this_process();
+
+  Participant();
+
+  [[nodiscard]] std::uint64_t process() const { return process_; }
+  [[nodiscard]] Board& board() { return board_; }
+
+  /// Whether this host has more ranks than cores. Relaxed: it only tunes how to wait.
+  [[nodiscard]] bool crowded() const { return crowded_.load(std::memory_order_relaxed); }
+  void set_crowded(bool crowded) { crowded_.store(crowded, std::memory_order_relaxed); }
+
+  void set_job(std::uint64_t job, Position position);
+
+  /// Counts the calling thread, while it lives, among those that might make a call.
+  void note_thread();
+  /// Keeps the calling thread out of that count, because it is one of instep's own.
+  static void mark_own_thread();
+  static bool on_own_thread();
+
+  /// While one exists, this process counts as running: the user's callback may make any call.
+  using Activity = std::shared_ptr<const void>;
+  [[nodiscard]] Activity activity() const { return activity_; }
+
+  void enroll(Members& group);
+  void withdraw(Members& group);
+
+  /// `language_threads` is negative if the caller cannot count them.
+  void post_wait(const WaitReport& wait, int language_threads);
+  void erase_wait(std::uint64_t serial);
+  /// Relaxed: the numbers need only differ.
+  std::uint64_t next_serial() { return serials_.fetch_add(1, std::memory_order_relaxed); }
+
+  /// The reports of everybody with whom this process shares a group.
+  Survey survey();
+  void spread(const Failure& deadlock);
+
+ private:
+  void publish();
+
+  const std::uint64_t process_;
+  Board board_;
+  std::atomic<bool> crowded_{false};
+  std::atomic<std::uint64_t> serials_{0};
+  // Their use counts, less one, are the numbers of user threads and of running callbacks.
+  const Activity threads_ = std::make_shared<char>();
+  const Activity activity_ = std::make_shared<char>();
+
+  std::mutex report_mutex_;
+  Report report_;
+  std::map<std::uint64_t, WaitReport> waits_;
+  int language_threads_ = 0;
+
+  std::mutex groups_mutex_;
+  std::vector<Members*> groups_;
+};
+
+}  // namespace instep::detail

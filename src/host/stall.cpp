@@ -1,0 +1,123 @@
+#include "host/stall.hpp"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "diagnosis/words.hpp"
+#include "host/participant.hpp"
+
+namespace instep::detail {
+namespace {
+
+constexpr Seconds between_signal_checks{0.015};
+constexpr Seconds between_posts{0.25};
+constexpr Seconds deadlock_confirmation{1.25};
+
+void warn(const std::string& text) { std::fputs(("instep: " + text + "\n").c_str(), stderr); }
+
+}  // namespace
+
+Stall::~Stall() {
+  if (waiting_) members_.participant().erase_wait(report_.serial);
+}
+
+void Stall::review(Seconds waited) {
+  if (waited >= next_signal_check_) {
+    next_signal_check_ = waited + between_signal_checks;
+    if (wait_.interrupted()) {
+      abandon(members_, "was interrupted in " + wait_.call());
+      throw Interrupted();
+    }
+  }
+  if (const Seconds limit = wait_.terms().timeout; waited >= limit) {
+    fail(explain_timeout(wait_.waiting(), limit.count(), late_ranks()));
+  }
+  if (waited < next_post_) return;
+  next_post_ = waited + between_posts;
+  post(waited);
+  look_for_deadlock(waited);
+  if (waited >= next_delay_report_) {
+    next_delay_report_ *= 2;
+    report_delay(waited);
+  }
+}
+
+void Stall::post(Seconds waited) {
+  if (!waiting_) {
+    waiting_ = wait_.waiting();
+    report_.serial = members_.participant().next_serial();
+    report_.group = members_.id();
+    report_.group_name = waiting_->group;
+    report_.call = waiting_->call;
+    report_.site = waiting_->site;
+  }
+  const Awaited awaited = wait_.awaited();
+  report_.awaited.clear();
+  for (const int rank : awaited.ranks) report_.awaited.push_back(members_.identity(rank));
+  report_.any = awaited.any;
+  report_.stage = awaited.stage;
+  report_.stance = wait_.stance();
+  report_.seconds = waited.count();
+  ++report_.beat;
+  members_.participant().post_wait(report_,
+                                   Participant::on_own_thread() ? -1 : runtime().threads());
+}
+
+void Stall::look_for_deadlock(Seconds waited) {
+  // The survey also keeps the facts about other hosts fresh, so background waits take it too.
+  Participant& participant = members_.participant();
+  const auto found = find_deadlock(participant.survey(), participant.process());
+  if (!found || report_.stance == Stance::background) {
+    suspected_.reset();
+    return;
+  }
+  if (!suspected_ || !found->has_waits_of(*suspected_)) {
+    suspected_ = found;
+    suspected_since_ = waited;
+    warned_ = false;
+  }
+  const Seconds lasted = waited - suspected_since_;
+  if (lasted < deadlock_confirmation || !found->confirms(*suspected_)) return;
+  const Seconds grace = wait_.terms().settings.deadlock_grace;
+  if ((found->certain && suspected_->certain) || lasted >= grace) fail(found->explain());
+  if (found->certain) {  // The last free thread has just stopped; confirm that as well.
+    suspected_.reset();
+  } else if (!std::exchange(warned_, true) && found->cycle.front() == waiting_.value().job_rank) {
+    warn(found->explain().message +
+         "\nAnother thread could still make the missing call, so this becomes a DeadlockError "
+         "only after " +
+         duration_text(grace.count()) + " (INSTEP_DEADLOCK_GRACE).");
+  }
+}
+
+void Stall::report_delay(Seconds waited) {
+  if (!wait_.terms().reports_delay) return;
+  const std::vector<PeerState> late = late_ranks();
+  // Of the ranks in one collective, the lowest speaks.
+  for (int rank = 0; wait_.number() != 0 && rank < members_.me().rank; ++rank) {
+    if (std::ranges::count(late, rank, &PeerState::rank) == 0) return;
+  }
+  warn(explain_delay(wait_.waiting(), waited.count(), late));
+}
+
+std::vector<PeerState> Stall::late_ranks() {
+  Ranks others;
+  for (int rank = 0; rank < members_.me().size; ++rank) {
+    if (rank != members_.me().rank) others.push_back(rank);
+  }
+  std::vector<PeerState> states = members_.states(others);  // First, to refresh who has arrived.
+  const Ranks awaited = wait_.awaited().ranks;
+  // With nobody late, the transfer itself stands still: blame those who cannot run.
+  std::erase_if(states, [&](const PeerState& state) {
+    return awaited.empty() ? !state.stopped && !state.silent
+                           : std::ranges::count(awaited, state.rank) == 0;
+  });
+  return states;
+}
+
+void Stall::fail(Failure failure) {
+  failure.call = wait_.number();
+  conclude(members_, failure).raise();
+}
+
+}  // namespace instep::detail

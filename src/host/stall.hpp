@@ -1,0 +1,39 @@
+// The slow side of the wait loop: what is checked and said while a wait lasts.
+#pragma once
+
+#include <optional>
+
+#include "host/wait.hpp"
+
+namespace instep::detail {
+
+class Stall {
+ public:
+  explicit Stall(Wait& wait) : wait_(wait), members_(wait.terms().members) {}
+  Stall(const Stall&) = delete;
+  Stall& operator=(const Stall&) = delete;
+  ~Stall();
+
+  /// Called after each look that found the wait unfinished. Throws if it must end.
+  void review(Seconds waited);
+
+ private:
+  void post(Seconds waited);
+  void look_for_deadlock(Seconds waited);
+  void report_delay(Seconds waited);
+  std::vector<PeerState> late_ranks();
+  [[noreturn]] void fail(Failure failure);
+
+  Wait& wait_;
+  Members& members_;
+  std::optional<Waiting> waiting_;
+  WaitReport report_;
+  Seconds next_signal_check_{0.01};
+  Seconds next_post_{0.1};
+  Seconds next_delay_report_ = wait_.terms().settings.report_after;
+  std::optional<Deadlock> suspected_;
+  Seconds suspected_since_{};
+  bool warned_ = false;
+};
+
+}  // namespace instep::detail

@@ -1,0 +1,50 @@
+// Every size and time that was chosen for speed. docs/benchmarks.md has the measurements.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+
+namespace instep::detail::tuning {
+
+inline constexpr std::size_t KiB = 1024;
+inline constexpr std::size_t MiB = 1024 * KiB;
+inline constexpr std::size_t cache_line = 64;
+
+// Shared memory per rank: two stages, and the message rings to all peers together.
+inline constexpr std::size_t stage_bytes = 2 * MiB;
+inline constexpr std::size_t rings_bytes = 3 * MiB;
+inline constexpr std::size_t largest_ring = 1 * MiB;
+
+/// A block is cut into `pieces`, but none is smaller than `least` or larger than `most`.
+struct Cut {
+  std::size_t pieces;
+  std::size_t least;
+  std::size_t most;
+
+  [[nodiscard]] constexpr std::size_t piece_of(std::size_t bytes) const {
+    return std::clamp(bytes / pieces, least, most);
+  }
+};
+
+// clang-format off
+//                                pieces  least      most
+inline constexpr Cut two_way      {1,     128 * KiB, 128 * KiB};  // Every rank writes and reads.
+inline constexpr Cut one_way      {8,     8 * KiB,   128 * KiB};  // Readers overlap the writer.
+inline constexpr Cut crowded      {1,     1 * MiB,   1 * MiB};    // A step costs context switches.
+// clang-format on
+
+/// What one round of a collective, or one piece of a message, carries between hosts.
+inline constexpr std::size_t network_chunk = 4 * MiB;
+
+/// From here on, an all-reduce of more than two ranks gives each rank a slice to reduce.
+inline constexpr std::size_t sliced_all_reduce_from = 16 * KiB;
+/// Up to here, a message is sent without waiting for its receive.
+inline constexpr std::size_t eager_message = 16 * KiB;
+
+// A wait spins (unless ranks outnumber cores), then yields, then sleeps from tick to tick.
+inline constexpr int spins = 512;
+inline constexpr std::chrono::microseconds yield_time{500};
+inline constexpr std::chrono::milliseconds tick{20};
+
+}  // namespace instep::detail::tuning

@@ -1,0 +1,56 @@
+#include "host/wait.hpp"
+
+#include <thread>
+
+#include "host/participant.hpp"
+#include "host/stall.hpp"
+#include "host/tuning.hpp"
+
+namespace instep::detail {
+
+using Clock = std::chrono::steady_clock;
+
+void Wait::until(os::Doorbell& bell, Ready ready) {
+  const bool spins = terms_.pace == Pace::spin && !terms_.members.participant().crowded();
+  for (int left = spins ? tuning::spins : 1; left > 0; --left) {
+    if (ready()) return;
+    os::relax();
+  }
+  const auto start = Clock::now();
+  while (terms_.pace == Pace::spin && Clock::now() - start < tuning::yield_time) {
+    std::this_thread::yield();
+    if (ready()) return;
+  }
+
+  Stall stall(*this);
+  while (true) {
+    const std::uint32_t ticket = bell.arm();
+    // A peer may do its part and then go, so an obstacle counts only if it predates a failed look.
+    const std::optional<Failure> found = obstacle();
+    if (ready()) return;
+    if (found) conclude(terms_.members, *found).raise();
+    const auto waited = Clock::now() - start;
+    stall.review(waited);
+    std::chrono::nanoseconds nap = tuning::tick;
+    if (terms_.pace == Pace::poll) nap = std::min(nap, waited / 4);
+    bell.sleep(ticket, nap);
+    if (ready()) return;
+  }
+}
+
+Waiting Wait::waiting() {
+  const int rank = terms_.members.me().rank;
+  return {.rank = rank,
+          .job_rank = terms_.members.identity(rank).job_rank,
+          .group = terms_.members.name(),
+          .call = call(),
+          .site = site().text};
+}
+
+Stance Wait::stance() {
+  return Participant::on_own_thread() ? Stance::background : Stance::blocking;
+}
+
+bool Wait::interrupted() { return !Participant::on_own_thread() && runtime().interrupted(); }
+
+}  // namespace instep::detail

@@ -1,0 +1,64 @@
+// The one wait loop. It alone watches for failure, death, deadlock, deadline and Ctrl-C.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "call/settings.hpp"
+#include "diagnosis/absence.hpp"
+#include "host/members.hpp"
+#include "instep/detail/runtime.hpp"
+
+namespace instep::detail {
+
+struct Awaited {
+  Ranks ranks = {};         ///< Those who have yet to make their call.
+  bool any = false;         ///< Whether one of them is enough.
+  std::uint64_t stage = 0;  ///< Changes when the wait has moved on.
+};
+
+enum class Pace : std::uint8_t {
+  spin,   ///< News is likely within microseconds.
+  sleep,  ///< Another thread of this process does the work, and needs the core.
+  poll,   ///< Nobody rings the bell.
+};
+
+/// What is being waited for. The loop asks only once the wait has stalled.
+class Wait {
+ public:
+  struct Terms {
+    Members& members;
+    const Settings& settings;
+    Timeout timeout;
+    Pace pace = Pace::spin;
+    bool reports_delay = true;
+  };
+
+  explicit Wait(const Terms& terms) : terms_(terms) {}
+  Wait(const Wait&) = delete;
+  Wait& operator=(const Wait&) = delete;
+
+  /// Returns once `ready()`. Whatever else ends the wait also ends the group, and is thrown.
+  void until(os::Doorbell& bell, Ready ready);
+
+  [[nodiscard]] const Terms& terms() const { return terms_; }
+  [[nodiscard]] Waiting waiting();
+
+  /// Why the wait cannot end, unless it just has.
+  virtual std::optional<Failure> obstacle() = 0;
+  virtual Awaited awaited() = 0;
+  virtual std::string call() = 0;
+  virtual Site site() = 0;
+  /// The first collective that a failure of this wait takes with it.
+  virtual std::uint64_t number() { return 0; }
+  virtual Stance stance();
+  virtual bool interrupted();
+
+ protected:
+  ~Wait() = default;
+
+ private:
+  Terms terms_;
+};
+
+}  // namespace instep::detail

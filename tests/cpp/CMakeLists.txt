@@ -1,0 +1,16 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  FetchContent_Declare(googletest
+    URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
+  set(INSTALL_GTEST OFF)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(instep_tests ${sources})
+target_link_libraries(instep_tests PRIVATE instep_internals GTest::gmock_main)
+target_compile_options(instep_tests PRIVATE -O1)  # Halves the time to build them.
+
+include(GoogleTest)
+gtest_discover_tests(instep_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 240)
