@@ -1,0 +1,15 @@
+# The wheel: the core, its Python module, and the source of the torch adapter, which is compiled on
+# the user's machine against the torch that runs there.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS python/*.cpp)
+pybind11_add_module(_core NO_EXTRAS ${sources})
+target_link_libraries(_core PRIVATE instep_internals)
+target_compile_options(_core PRIVATE -O1)  # Only glue; this halves the time to install.
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
+
+install(TARGETS _core instep LIBRARY DESTINATION instep)
+install(DIRECTORY torch/ DESTINATION instep/_adapter_source FILES_MATCHING PATTERN "*.?pp")
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/instep DESTINATION instep/_adapter_source)
+install(FILES ${PROJECT_SOURCE_DIR}/python/_instep_autoload.py DESTINATION .)

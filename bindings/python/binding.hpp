@@ -1,0 +1,84 @@
+// What every part of the Python module uses.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "instep/group.hpp"
+
+namespace instep::python {
+
+namespace py = pybind11;
+
+/// Adds functions to `instep._core`. Define one at namespace scope in each source file.
+class Binder {
+ public:
+  using Bind = void (*)(py::module_&);
+
+  explicit Binder(Bind bind) noexcept : bind_(bind), next_(std::exchange(first(), this)) {}
+
+  static void bind_all(py::module_& module) {
+    for (const Binder* binder = first(); binder != nullptr; binder = binder->next_) {
+      binder->bind_(module);
+    }
+  }
+
+ private:
+  static const Binder*& first() {
+    static const Binder* binder = nullptr;
+    return binder;
+  }
+
+  Bind bind_;
+  const Binder* next_;
+};
+
+Timeout timeout_of(double seconds);
+
+/// The options of a call from Python: its name in errors, and the timeout of `instep.init`.
+CallOptions options_for(std::string label);
+
+/// The memory of a contiguous CPU tensor, or of bytes or anything else with a buffer. Make and
+/// destroy it with the GIL; use it without.
+class View {
+ public:
+  explicit View(py::handle object);
+
+  /// A tensor has its dtype and shape; anything else is DType::bytes.
+  [[nodiscard]] Buffer buffer() const { return {data_, count_, dtype_, shape_}; }
+  [[nodiscard]] std::span<std::byte> bytes() const {
+    return {static_cast<std::byte*>(data_), buffer().bytes()};
+  }
+
+  /// Throws TypeError unless this is a tensor of T.
+  template <class T>
+  [[nodiscard]] std::span<T> as() const {
+    require(dtype_of<T>());
+    return {static_cast<T*>(data_), count_};
+  }
+
+ private:
+  void require(DType dtype) const;
+
+  py::object owner_;
+  void* data_ = nullptr;
+  std::size_t count_ = 0;
+  DType dtype_ = DType::bytes;
+  std::vector<std::int64_t> shape_;
+};
+
+std::vector<View> views_of(py::handle objects);
+
+/// Runs `action`, which must not touch Python objects, without the GIL. Every call that can wait
+/// goes through this.
+template <class Action>
+auto without_gil(Action action) {
+  const py::gil_scoped_release release;
+  return action();
+}
+
+}  // namespace instep::python

@@ -1,0 +1,78 @@
+// The operators through which Python hands groups in and out. They need no libtorch_python.
+#include <ATen/ops/from_blob.h>
+#include <torch/library.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "backend.hpp"
+
+namespace instep::adapter {
+namespace {
+
+using ProcessGroup = c10::intrusive_ptr<c10d::ProcessGroup>;
+
+/// Another backend's sends and receives, in practice Gloo's.
+class BackendNetwork final : public detail::Network {
+ public:
+  explicit BackendNetwork(c10::intrusive_ptr<c10d::Backend> backend)
+      : backend_(std::move(backend)) {}
+
+  Finish start_send(std::span<std::byte> data, int peer, int lane) override {
+    auto tensors = as_tensors(data);
+    return finish_of(backend_->send(tensors, peer, lane));
+  }
+
+  Finish start_receive(std::span<std::byte> data, int peer, int lane) override {
+    auto tensors = as_tensors(data);
+    return finish_of(backend_->recv(tensors, peer, lane));
+  }
+
+ private:
+  static std::vector<at::Tensor> as_tensors(std::span<std::byte> data) {
+    return {at::from_blob(data.data(), {std::ssize(data)}, at::TensorOptions(at::kByte))};
+  }
+
+  /// Gloo's timeout would close its connections; instep's own wait loop decides when to give up.
+  static Finish finish_of(c10::intrusive_ptr<c10d::Work> work) {
+    return [work = std::move(work)] { work->wait(std::chrono::years(10)); };
+  }
+
+  c10::intrusive_ptr<c10d::Backend> backend_;
+};
+
+const Group& group_at(std::int64_t pointer) {
+  return *reinterpret_cast<const Group*>(pointer);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void install_backend(const ProcessGroup& holder, std::int64_t group, std::int64_t timeout_ms) {
+  holder->setBackend(
+      c10::DeviceType::CPU, c10d::ProcessGroup::BackendType::CUSTOM,
+      c10::make_intrusive<Backend>(group_at(group), std::chrono::milliseconds(timeout_ms)));
+}
+
+/// 0 if another backend carries the process group's CPU tensors.
+std::int64_t group_of(const ProcessGroup& holder) {
+  const auto* const backend =
+      dynamic_cast<const Backend*>(holder->getBackend(c10::DeviceType::CPU).get());
+  return backend == nullptr ? 0 : reinterpret_cast<std::int64_t>(&backend->group());
+}
+
+void set_timeout(const ProcessGroup& holder, std::int64_t timeout_ms) {
+  holder->getBackend(c10::DeviceType::CPU)->setTimeout(std::chrono::milliseconds(timeout_ms));
+}
+
+void attach_network(const ProcessGroup& holder, std::int64_t group) {
+  detail::Access::attach(
+      group_at(group), std::make_shared<BackendNetwork>(holder->getBackend(c10::DeviceType::CPU)));
+}
+
+}  // namespace
+
+TORCH_LIBRARY(instep, library) {
+  library.def("install_backend", install_backend);
+  library.def("group_of", group_of);
+  library.def("set_timeout", set_timeout);
+  library.def("attach_network", attach_network);
+}
+
+}  // namespace instep::adapter

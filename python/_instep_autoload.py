@@ -1,0 +1,15 @@
+"""Runs inside every `import torch`, so it stands outside the package and imports it only if asked."""
+
+import os
+import warnings
+
+
+def autoload() -> None:
+    if os.environ.get("INSTEP_REPLACE_GLOO", "").strip().lower() in ("", "0", "false", "no", "off"):
+        return
+    try:
+        from instep._backend import replace_gloo
+
+        replace_gloo()
+    except Exception as error:  # Raising here would break torch itself.
+        warnings.warn(f"INSTEP_REPLACE_GLOO is set, but Gloo stays: {error!r}", stacklevel=1)

@@ -1,0 +1,1 @@
+"""The benchmarks of `instep bench`. Each module's `measure()` runs on every rank."""

@@ -1,0 +1,41 @@
+"""The life of a rank that `spawn` started."""
+
+import contextlib
+import ctypes
+import io
+import pickle
+import signal
+import sys
+from multiprocessing.connection import Connection
+
+import cloudpickle
+import torch.distributed as dist
+
+from instep import _job, _runtime
+from instep._spawn import Failed
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(link: Connection) -> None:
+    # No rank outlives the process that waits for it. If that has gone already, the link is closed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    job = pickle.Unpickler(io.BytesIO(link.recv_bytes()))
+    try:
+        fn, args = job.load()
+        vars(sys.modules["__main__"]).update(job.load())
+        _job.init()
+        link.send_bytes(cloudpickle.dumps(fn(*args)))
+    except (Exception, KeyboardInterrupt) as error:
+        pickled = None
+        with contextlib.suppress(Exception):
+            pickled = cloudpickle.dumps(error)
+        link.send(Failed(_runtime.describe(error), pickled))
+        _leave()  # While the exception is current, so that the other ranks show it.
+        sys.exit(1)
+    _leave()
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
