@@ -1,0 +1,218 @@
+#include "patterns/row_plan.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <numeric>
+
+#include "diagnosis/words.hpp"
+#include "group/core.hpp"
+#include "patterns/id_order.hpp"
+#include "patterns/segments.hpp"
+
+namespace instep::detail {
+namespace {
+
+/// What all ranks together move in a round. It stays in the cache on one host, while between hosts
+/// a round's latency matters more.
+constexpr std::size_t round_bytes_on_host = std::size_t{512} << 10U;
+constexpr std::size_t round_bytes_across_hosts = std::size_t{8} << 20U;
+constexpr std::size_t least_round_bytes_per_rank = std::size_t{32} << 10U;
+constexpr std::size_t prefetch_distance = 48;
+
+/// Calls `copy(offset in the block, offset in the whole, bytes)` for each row that has a place.
+template <class Bytes, class Copy>
+void copy_each(std::span<const std::int64_t> places, const std::byte* whole, Bytes bytes,
+               Copy copy) {
+  for (std::size_t row = 0; row < places.size(); ++row) {
+    const std::int64_t later = places[std::min(row + prefetch_distance, places.size() - 1)];
+    if (later != dropped) __builtin_prefetch(whole + (static_cast<std::size_t>(later) * bytes));
+    if (places[row] == dropped) continue;
+    copy(row * bytes, static_cast<std::size_t>(places[row]) * bytes, bytes);
+  }
+}
+
+/// For a single number, a size that the compiler knows saves a call of memcpy on each row.
+template <class Copy>
+void copy_rows(std::span<const std::int64_t> places, const std::byte* whole, std::size_t bytes,
+               Copy copy) {
+  if (bytes == 4) return copy_each(places, whole, std::integral_constant<std::size_t, 4>(), copy);
+  if (bytes == 8) return copy_each(places, whole, std::integral_constant<std::size_t, 8>(), copy);
+  copy_each(places, whole, bytes, copy);
+}
+
+}  // namespace
+
+struct RowPlan::Round {
+  Slice own;  ///< In elements of this rank's rows.
+  /// On a receiver, room for each rank's rows of this round, and their places.
+  std::vector<Buffer> blocks;
+  std::vector<std::span<const std::int64_t>> places;
+};
+
+RowPlan::RowPlan(Group group, const Request& request, CallOptions options)
+    : group_(std::move(group)), root_(request.root), options_(std::move(options)) {
+  learn_shares(request);
+  const std::size_t total = shares_.back().first + shares_.back().count;
+  count_ = receives() ? total : 0;
+  std::string problem;
+  if (by_id_) {
+    problem = order_by(request.ids.value_or(std::span<const std::int64_t>()), request.expect);
+  } else if (request.expect && total != *request.expect) {
+    problem = "expected " + std::to_string(*request.expect) + " rows, but the ranks have " +
+              std::to_string(total);
+  }
+  if (!problem.empty()) throw std::invalid_argument(options_.label + " " + problem);
+}
+
+const RowPlan::Slice& RowPlan::own_share() const {
+  return shares_[static_cast<std::size_t>(group_.rank())];
+}
+
+void RowPlan::learn_shares(const Request& request) {
+  using Offer = std::array<std::size_t, 2>;
+  const Offer mine{request.rows, request.ids ? 1U : 0U};
+  std::vector<Offer> offers(static_cast<std::size_t>(group_.size()));
+  group_.all_gather(std::span(&mine, 1), std::span(offers), options_);
+  std::vector<int> with;
+  std::vector<int> without;
+  for (std::size_t first = 0; const auto& [rows, has_ids] : offers) {
+    if (rows != 0) (has_ids != 0 ? with : without).push_back(static_cast<int>(shares_.size()));
+    shares_.push_back({std::exchange(first, first + rows), rows});
+  }
+  by_id_ = !with.empty() || without.empty();
+  if (with.empty() || without.empty()) return;
+  Access::core(group_).fail({
+      .kind = Failure::Kind::mismatch,
+      .message = "ranks disagree in " + options_.label +
+                 table({{rank_list(with), "rows with ids"}, {rank_list(without), "rows without"}}),
+      .ranks = with.size() < without.size() ? with : without,
+  });
+}
+
+std::string RowPlan::order_by(std::span<const std::int64_t> ids,
+                              std::optional<std::size_t> expect) {
+  const os::Scratch<std::int64_t> all(count_);
+  join(ids, by_rank(Buffer(all.span()), 1));
+  places_ = os::Scratch<std::int64_t>(count_);
+  count_ = place_ids(all.span(), places_.span());
+  if (!expect) return "";
+  std::string problem = receives() ? unexpected_ids(all.span(), count_, *expect) : "";
+  if (!root_) return problem;
+  const Route route{Operation::broadcast, *root_, options_};
+  if (!receives()) return move_bytes(group_, route, {}).at(0);
+  move_bytes(group_, route, {problem});
+  return problem;
+}
+
+void RowPlan::own_places(std::span<std::int64_t> places) const {
+  const auto [first, count] = own_share();
+  if (!receives() || places.size() != count) throw std::logic_error("these places are not known");
+  if (by_id_) {
+    std::ranges::copy(places_.span().subspan(first, count), places.begin());
+  } else {
+    std::iota(places.begin(), places.end(), static_cast<std::int64_t>(first));
+  }
+}
+
+void RowPlan::check_sizes(ConstBuffer own, ConstBuffer whole, std::size_t width) const {
+  if (own.dtype != whole.dtype || own.count != own_share().count * width ||
+      whole.count != count_ * width) {
+    throw std::logic_error("these are not the rows that were planned");
+  }
+}
+
+template <class Byte>
+std::vector<BasicBuffer<Byte>> RowPlan::by_rank(BasicBuffer<Byte> all, std::size_t width) const {
+  std::vector<BasicBuffer<Byte>> blocks;
+  if (!receives()) return blocks;
+  blocks.reserve(shares_.size());
+  for (const auto [first, count] : shares_) {
+    blocks.push_back(all.slice(first * width, count * width));
+  }
+  return blocks;
+}
+
+void RowPlan::join(ConstBuffer own, const std::vector<Buffer>& blocks) {
+  if (root_) {
+    group_.gather(own, blocks, *root_, options_);
+  } else {
+    group_.all_gather(own, blocks, options_);
+  }
+}
+
+void RowPlan::split(const std::vector<ConstBuffer>& blocks, Buffer own) {
+  if (root_) {
+    group_.scatter(blocks, own, *root_, options_);
+  } else {
+    group_.reduce_scatter(blocks, own, Op::sum, options_);
+  }
+}
+
+template <class Step>
+void RowPlan::in_rounds(DType dtype, std::size_t width, Step step) const {
+  if (width == 0) return;
+  const bool one_host = Access::core(group_).parts().hosts.size() == 1;
+  const std::size_t bytes_per_rank =
+      std::max((one_host ? round_bytes_on_host : round_bytes_across_hosts) / shares_.size(),
+               least_round_bytes_per_rank);
+  const std::size_t row_bytes = width * size_of(dtype);
+  const std::size_t stride = std::max<std::size_t>(bytes_per_rank / row_bytes, 1);
+  std::size_t longest = 0;
+  std::size_t staged = 0;
+  for (const Slice& share : shares_) {
+    longest = std::max(longest, share.count);
+    staged += receives() ? std::min(share.count, stride) : 0;
+  }
+  const os::Scratch<std::byte> memory(staged * row_bytes);
+  const Buffer stage(memory.span().data(), staged * width, dtype);
+
+  for (std::size_t done = 0; done < longest; done += stride) {
+    const auto part_of = [&](const Slice& share) {
+      const std::size_t first = std::min(done, share.count);
+      return Slice{first, std::min(stride, share.count - first)};
+    };
+    const Slice own = part_of(own_share());
+    Round round{.own = {own.first * width, own.count * width}, .blocks = {}, .places = {}};
+    for (std::size_t rank = 0, used = 0; receives() && rank < shares_.size(); ++rank) {
+      const auto [first, count] = part_of(shares_[rank]);
+      round.blocks.push_back(stage.slice(std::exchange(used, used + count) * width, count * width));
+      round.places.emplace_back(places_.span().subspan(shares_[rank].first + first, count));
+    }
+    step(round, row_bytes);
+  }
+}
+
+void RowPlan::gather(ConstBuffer own, Buffer whole, std::size_t width) {
+  check_sizes(own, whole, width);
+  os::prefer_huge_pages({whole.data, whole.bytes()});
+  if (!by_id_) return join(own.slice(0, own.count), by_rank(whole, width));
+  in_rounds(own.dtype, width, [&](const Round& round, std::size_t row_bytes) {
+    join(own.slice(round.own.first, round.own.count), round.blocks);
+    for (std::size_t rank = 0; rank < round.blocks.size(); ++rank) {
+      copy_rows(
+          round.places[rank], whole.data, row_bytes,
+          [block = round.blocks[rank].data, all = whole.data](auto row, auto place, auto bytes) {
+            std::memcpy(all + place, block + row, bytes);
+          });
+    }
+  });
+}
+
+void RowPlan::pass_back(ConstBuffer whole, Buffer own, std::size_t width) {
+  check_sizes(own, whole, width);
+  if (!by_id_) return split(by_rank(whole, width), own.slice(0, own.count));
+  in_rounds(own.dtype, width, [&](const Round& round, std::size_t row_bytes) {
+    for (std::size_t rank = 0; rank < round.blocks.size(); ++rank) {
+      std::fill_n(round.blocks[rank].data, round.blocks[rank].bytes(), std::byte{0});
+      copy_rows(
+          round.places[rank], whole.data, row_bytes,
+          [block = round.blocks[rank].data, all = whole.data](auto row, auto place, auto bytes) {
+            std::memcpy(block + row, all + place, bytes);
+          });
+    }
+    split({round.blocks.begin(), round.blocks.end()}, own.slice(round.own.first, round.own.count));
+  });
+}
+
+}  // namespace instep::detail

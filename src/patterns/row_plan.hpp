@@ -1,0 +1,68 @@
+// Where each rank's rows lie in the gathered whole, and moving them there and back.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "instep/group.hpp"
+#include "os/huge_pages.hpp"
+
+namespace instep::detail {
+
+/// Making and using one is collective. The caller has checked that the ranks' arguments agree.
+class RowPlan {
+ public:
+  struct Request {
+    std::size_t rows;
+    std::optional<std::span<const std::int64_t>> ids;
+    std::optional<int> root;  ///< Without one, every rank receives.
+    std::optional<std::size_t> expect;
+  };
+
+  /// If `expect` is not met, every rank throws std::invalid_argument.
+  RowPlan(Group group, const Request& request, CallOptions options);
+
+  /// The rows of the whole; 0 on a rank that does not receive it.
+  [[nodiscard]] std::size_t count() const { return count_; }
+
+  /// Local, on a rank that receives: the place of each of its own rows, or `dropped`.
+  void own_places(std::span<std::int64_t> places) const;
+
+  /// A row has `width` elements. The memory used on the way does not grow with the rows.
+  void gather(ConstBuffer own, Buffer whole, std::size_t width);
+  /// The transpose of gather: each row gets the sum of the receivers' rows at its place, and a
+  /// dropped one gets zeros.
+  void pass_back(ConstBuffer whole, Buffer own, std::size_t width);
+
+ private:
+  struct Slice {
+    std::size_t first;
+    std::size_t count;
+  };
+  struct Round;
+
+  [[nodiscard]] bool receives() const { return !root_ || *root_ == group_.rank(); }
+  [[nodiscard]] const Slice& own_share() const;
+  void learn_shares(const Request& request);
+  std::string order_by(std::span<const std::int64_t> ids, std::optional<std::size_t> expect);
+  void check_sizes(ConstBuffer own, ConstBuffer whole, std::size_t width) const;
+  template <class Byte>
+  [[nodiscard]] std::vector<BasicBuffer<Byte>> by_rank(BasicBuffer<Byte> all,
+                                                       std::size_t width) const;
+  void join(ConstBuffer own, const std::vector<Buffer>& blocks);
+  void split(const std::vector<ConstBuffer>& blocks, Buffer own);
+  template <class Step>
+  void in_rounds(DType dtype, std::size_t width, Step step) const;
+
+  Group group_;
+  std::optional<int> root_;
+  CallOptions options_;
+  std::vector<Slice> shares_;  ///< Each rank's rows among all, in rank order.
+  bool by_id_ = false;
+  std::size_t count_ = 0;
+  os::Scratch<std::int64_t> places_;  ///< Of all rows in rank order; only on receivers, by id.
+};
+
+}  // namespace instep::detail
