@@ -1,4 +1,4 @@
-"""Runs inside every `import torch`, so it stands outside the package and imports it only if asked."""
+"""Runs inside every `import torch`, so it stands outside the package, which it seldom needs."""
 
 import os
 import warnings

@@ -96,6 +96,7 @@ const Binder binder([](py::module_& module) {
   });
   module.def("kernels",
              [] { return kernels::select(detail::Settings::from_environment().kernels).name; });
+  module.def("is_stopped", [](int pid) { return os::ProcessHandle(pid, {}).stopped(); });
   module.attr("PROTOCOL_VERSION") = detail::protocol_version;
 });
 

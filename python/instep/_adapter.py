@@ -106,11 +106,12 @@ def find_compiler() -> list[str] | None:
 
 def compile_flags() -> list[str]:
     header = _find("include/torch/csrc/distributed/c10d/Backend.hpp")
+    has_gather = " gather_into_tensor(" in header.read_text()
     return [
         "-std=c++20",
         f"-isystem{header.parents[4]}",
         f"-isystem{header.parents[4]}/torch/csrc/api/include",
-        f"-DINSTEP_TORCH_HAS_GATHER_INTO_TENSOR={int(' gather_into_tensor(' in header.read_text())}",
+        f"-DINSTEP_TORCH_HAS_GATHER_INTO_TENSOR={int(has_gather)}",
     ]
 
 

@@ -1,7 +1,5 @@
-"""Makes the core's groups from torch's stores, and leaves them when the program ends."""
+"""Makes the core's groups from torch's stores."""
 
-import atexit
-import multiprocessing.util
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -9,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from instep import _adapter, _core, _runtime
+from instep import _adapter, _core, _leaving
 
 CPU = torch.device("cpu")
 # Every rank is present and ready by the time that Gloo connects.
@@ -47,7 +45,7 @@ def join(
     group = _core.join_by_store(
         _Store(store), rank, size, name, world, list(job_ranks), landmark, seconds
     )
-    leave_at_exit()
+    _leaving.watch_child()
     if needs_adapter or len(group.hosts) > 1:
         try:
             _adapter.load()
@@ -76,20 +74,3 @@ def _attach_gloo(group: _core.Group, store: dist.Store) -> None:
     holder = dist.ProcessGroup(store, group.rank, group.size)
     holder._register_backend(CPU, dist.ProcessGroup.BackendType.GLOO, gloo)
     torch.ops.instep.attach_network(holder.boxed(), group.pointer())
-
-
-def _leave() -> None:
-    _runtime.exiting = True
-    _core.close_all()
-    _core.retire()
-
-
-def leave_at_exit() -> None:
-    """multiprocessing's children skip atexit, but run its own finalisers."""
-    global _finaliser
-    if multiprocessing.parent_process() and not (_finaliser and _finaliser.still_active()):
-        _finaliser = multiprocessing.util.Finalize(None, _leave, exitpriority=-100)
-
-
-_finaliser: multiprocessing.util.Finalize | None = None
-atexit.register(_leave)  # At import, so that the program's own handlers run before it.

@@ -1,4 +1,4 @@
-"""Finds the team for a call's `group=`: torch's group, the launcher's ranks, or this process alone."""
+"""Finds the team for a call's `group=`: torch's group, the launcher's ranks, or this process."""
 
 import os
 import weakref
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.utils.data import get_worker_info
 
-from instep import _adapter, _core, _joining, _launch
+from instep import _adapter, _core, _joining, _launch, _leaving
 from instep._errors import Error
 from instep._team import Team
 
@@ -77,7 +77,7 @@ def launched_team() -> Team:
         _launched = Team(_joining.join(store, launch.rank, launch.size, name="default"))
     else:
         _launched = Team(_core.join_by_launcher())
-        _joining.leave_at_exit()
+        _leaving.watch_child()
     return _launched
 
 

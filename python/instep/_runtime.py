@@ -22,7 +22,8 @@ _ERRORS = (
 )
 _USER, _LIBRARY, _PLUMBING = range(3)
 
-exiting = False
+fatal_error: BaseException | None = None
+"""The uncaught exception that is ending this process."""
 
 
 def error_of(kind: int, message: bytes, ranks: list[int]) -> _errors.Error:
@@ -65,7 +66,11 @@ def describe(error: BaseException) -> str:
 
 def current_error() -> str:
     """The exception that is being handled or has ended the program, for the peers to show."""
-    error = sys.exc_info()[1] or (getattr(sys, "last_value", None) if exiting else None)
+    error = sys.exc_info()[1] or fatal_error
+    if (
+        isinstance(error, SystemExit) and error.code
+    ):  # As torch.multiprocessing ends a failed child.
+        error = error.__context__
     if error is None or isinstance(error, (SystemExit, GeneratorExit)):
         return ""
     return f"this exception:\n{describe(error)}"

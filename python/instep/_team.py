@@ -111,7 +111,7 @@ class Team:
         with self.together(name) as packing:
             packing.terms["root"] = root = self.check_rank(root)
             packed = [_packing.pack(value) for value in values]
-            packing.flag = any([each.memory for each in packed])
+            packing.flag = any(each.memory for each in packed)
         headers = self.core.move_bytes(operation, root, label, [each.header for each in packed])
         rooms: list[tuple[list[Any], list[Any]]] = [([], [])] * len(headers)
         if packing.flag:

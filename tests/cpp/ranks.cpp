@@ -9,27 +9,10 @@
 #include <mutex>
 #include <thread>
 
-#include "group/join.hpp"
+#include "memory_store.hpp"
 
 namespace instep::test {
 namespace {
-
-class MemoryStore final : public detail::Store {
- public:
-  void set(const std::string& key, const std::string& value) override {
-    const std::scoped_lock lock(mutex_);
-    values_[key] = value;
-  }
-
-  std::optional<std::string> get(const std::string& key) override {
-    const std::scoped_lock lock(mutex_);
-    return values_.contains(key) ? std::optional(values_[key]) : std::nullopt;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::string, std::string> values_;
-};
 
 /// Stands in for Gloo, which needs torch. Like it, a receive whose send never comes never ends.
 class MemoryNetwork final : public detail::Network {

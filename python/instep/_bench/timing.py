@@ -1,26 +1,13 @@
-"""How the benchmarks time their candidates and show the results."""
+"""How the benchmarks time their candidates and word the results."""
 
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 import instep
-
-
-class Table(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-
-    def __str__(self) -> str:
-        lines = [self.header, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        cells = [
-            [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])] for first, *rest in lines
-        ]
-        return "\n".join([self.title, *("  " + "   ".join(line) for line in cells)])
+from instep._table import Table as Table
 
 
 def interleaved(
@@ -69,3 +56,20 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.4g} {unit}"
     return f"{count:.0f} B"
+
+
+def gloo_group() -> dist.ProcessGroup:
+    """All ranks, on the real Gloo."""
+    group: dist.ProcessGroup = dist.new_group(backend="gloo")
+    if group._get_backend(torch.device("cpu")).name() != "gloo":
+        raise RuntimeError("unset INSTEP_REPLACE_GLOO to compare instep with Gloo")
+    return group
+
+
+def against_gloo(name: str, medians: Mapping[str, float]) -> list[str]:
+    """A row under AGAINST_GLOO."""
+    ours, theirs = medians["instep"], medians["gloo"]
+    return [name, duration(ours), duration(theirs), f"{theirs / ours:.1f}"]
+
+
+AGAINST_GLOO = ["", "instep", "Gloo", "times faster"]

@@ -1,0 +1,35 @@
+"""The `instep` command."""
+
+import argparse
+import sys
+
+from instep import _bench, _doctor, _status
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="instep")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="check the installation and build the torch adapter")
+    status = commands.add_parser("status", help="show what the ranks on this host are doing")
+    status.add_argument("--json", action="store_true", help="print a JSON list, one item per rank")
+    bench = commands.add_parser("bench", help="compare instep with Gloo on this host")
+    bench.add_argument(
+        "parts", nargs="*", help=f"some of: {', '.join(_bench.PARTS)} (default: all)"
+    )
+    bench.add_argument("--ranks", type=int, default=2)
+    arguments = parser.parse_args()
+    if arguments.command == "doctor":
+        return _doctor.examine()
+    if arguments.command == "status":
+        _status.show(arguments.json)
+        return 0
+    if unknown := set(arguments.parts) - set(_bench.PARTS):
+        bench.error(f"no part is called {', '.join(sorted(unknown))}")
+    if arguments.ranks < 2:
+        bench.error("--ranks must be at least 2")
+    _bench.run(arguments.parts or _bench.PARTS, arguments.ranks)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,122 @@
+// Groups' lives and sizes.
+#include <gmock/gmock.h>
+#include <sys/mman.h>
+
+#include <filesystem>
+
+#include "group/core.hpp"
+#include "group/launcher.hpp"
+#include "model.hpp"
+#include "ranks.hpp"
+
+namespace instep::test {
+namespace {
+
+using detail::tuning::MiB;
+
+std::ptrdiff_t entries_in(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), {});
+}
+
+TEST(Group, ThirtyTwoRanksWork) {
+  run_ranks(32, [](Group& group) { run_random_program(group, 32, 60, MiB / 4); });
+}
+
+TEST(Group, SharedMemoryStaysUnder8MiBARank) {
+  const detail::Board board;
+  for (const int ranks : {1, 2, 32, 700}) {
+    const os::Mapping arena(detail::Arena::create(ranks), os::Mapping::Mode::read);
+    EXPECT_LE((arena.size() / static_cast<std::size_t>(ranks)) + board.memory().size(), 8 * MiB);
+  }
+}
+
+TEST(Group, ASubgroupCountsInTheOrderOfItsList) {
+  run_ranks(3, [](Group& world) {
+    EXPECT_THROW(world.subgroup({0, 0}), std::invalid_argument);
+    std::optional<Group> pair = world.subgroup({2, 0});
+    ASSERT_EQ(pair.has_value(), world.rank() != 1);
+    int value = world.rank();
+    if (pair) pair->broadcast(std::span(&value, 1), 0);
+    EXPECT_EQ(value, pair ? 2 : 1);
+    EXPECT_THROW(world.subgroup({world.rank()}), MismatchError);
+  });
+}
+
+TEST(Group, AHundredGroupsLeaveNothingBehind) {
+  const auto held = [] {
+    const std::string maps = os::read_file("/proc/self/maps").value_or("");
+    return std::tuple(entries_in("/proc/self/fd"), maps.find("memfd:instep"));
+  };
+  const auto before = held();
+  run_ranks(2, [](Group& world) {
+    for (int turn = 0; turn < 100; ++turn) world.subgroup({0, 1}).value().barrier_async().wait();
+    EXPECT_LT(entries_in("/proc/self/fd"), 50);
+    EXPECT_LT(entries_in("/proc/self/task"), 10);
+  });
+  EXPECT_EQ(held(), before);
+}
+
+/// Address space in which one small file repeats, so that gigabytes cost no memory.
+class Repeating {
+ public:
+  Repeating(std::size_t period, std::size_t periods, std::size_t tail)
+      : bytes_((period * periods) + tail),
+        data_(static_cast<std::uint8_t*>(::mmap(nullptr, bytes_, PROT_READ | PROT_WRITE,
+                                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
+                                                0))) {
+    const os::Fd file = os::create_shared_memory("repeating", period);
+    for (std::size_t i = 0; i < periods; ++i) {
+      EXPECT_NE(::mmap(data_ + (i * period), period, PROT_READ | PROT_WRITE,
+                       MAP_SHARED | MAP_FIXED | MAP_POPULATE, file.get(), 0),
+                MAP_FAILED);
+    }
+  }
+  Repeating(const Repeating&) = delete;
+  Repeating& operator=(const Repeating&) = delete;
+  ~Repeating() { ::munmap(data_, bytes_); }
+
+  [[nodiscard]] std::span<std::uint8_t> values() const { return {data_, bytes_}; }
+
+ private:
+  std::size_t bytes_;
+  std::uint8_t* data_;
+};
+
+TEST(Huge, CallsOfMoreThan4GiB) {
+  run_ranks(2, [](Group& group) {
+    const Repeating memory(16 * MiB, 256, 4096);
+    const auto values = memory.values();
+    values.back() = static_cast<std::uint8_t>(group.rank() + 1);
+    group.all_reduce(values, Op::sum);
+    EXPECT_EQ(values.back(), 3);
+    values.back() = static_cast<std::uint8_t>(group.rank() + 5);
+    group.broadcast(values, 1);
+    EXPECT_EQ(values.back(), 6);
+    values.back() = static_cast<std::uint8_t>(group.rank() + 8);
+    if (group.rank() == 0) group.send(values, 1);
+    if (group.rank() == 1) group.receive(values, 0);
+    EXPECT_EQ(values.back(), 8);
+  });
+}
+
+TEST(Launcher, ASlurmBatchScriptIsOneProcessButSrunIsMany) {
+  const Setting name("SLURM_JOB_NAME", "train");
+  const Setting rank("SLURM_PROCID", "0");
+  const Setting size("SLURM_NTASKS", "4");
+  EXPECT_EQ(Group::from_environment().size(), 1);
+  const Setting step("SLURM_STEP_ID", "0");
+  EXPECT_EQ(detail::read_launch().value().position.size, 4);
+}
+
+TEST(Launcher, WithoutTorchSeveralHostsAreAClearError) {
+  const Setting rank("RANK", "0");
+  const Setting size("WORLD_SIZE", "2");
+  const Setting local("LOCAL_WORLD_SIZE", "1");
+  const auto error = thrown_by<Error>([] { Group::from_environment({.timeout = Timeout(50)}); });
+  EXPECT_THAT(error.what(), testing::HasSubstr("spans several hosts"));
+  const Setting wrong("RANK", "2");
+  EXPECT_THROW(Group::from_environment(), std::invalid_argument);
+}
+
+}  // namespace
+}  // namespace instep::test
