@@ -1,0 +1,55 @@
+// Shares, sample orders and the account of assemble(). Lists of indices return as int64 bytes.
+#include "binding.hpp"
+#include "instep/shard.hpp"
+#include "patterns/assembly.hpp"
+#include "patterns/sample_order.hpp"
+
+namespace instep::python {
+namespace {
+
+using detail::Assembly;
+
+template <class Compute>
+py::bytearray indices_from(Compute compute) {
+  const std::vector<std::int64_t> indices = without_gil(compute);
+  return {reinterpret_cast<const char*>(indices.data()), std::span(indices).size_bytes()};
+}
+
+template <auto Function>
+py::bytearray from_tensor(py::handle tensor, int size) {
+  const View view(tensor);
+  return indices_from([&] { return Function(view.as<std::int64_t>(), size); });
+}
+
+void bind_assembly(py::module_& module) {
+  py::class_<Assembly>(module, "Assembly")
+      .def(py::init<std::size_t>())
+      .def("add_volume", &Assembly::add_volume)
+      .def("offer",
+           [](Assembly& self, std::size_t rank, std::size_t volume, std::int64_t index) {
+             return static_cast<int>(self.offer(rank, volume, index));
+           })
+      .def("finish", &Assembly::finish)
+      .def("order", &Assembly::order)
+      .def("gaps", [](const Assembly& self) {
+        py::list gaps;
+        for (const auto& gap : self.gaps())
+          gaps.append(py::make_tuple(gap.volume, gap.first, gap.count));
+        return gaps;
+      });
+}
+
+const Binder binder([](py::module_& module) {
+  module.def("shard", [](std::int64_t count, int rank, int size) {
+    return indices_from([&] { return shard(count, rank, size); });
+  });
+  module.def("shuffled", [](std::size_t count, std::uint64_t seed, std::uint64_t epoch) {
+    return indices_from([&] { return detail::shuffled(count, seed, epoch); });
+  });
+  module.def("ranks_by_key", from_tensor<detail::ranks_by_key>);
+  module.def("interleaved", from_tensor<detail::interleaved>);
+  bind_assembly(module);
+});
+
+}  // namespace
+}  // namespace instep::python

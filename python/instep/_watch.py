@@ -1,0 +1,41 @@
+"""Lets ranks that work on their own for long learn early that the work is in vain."""
+
+import time
+from types import TracebackType
+
+from instep import _core
+from instep._errors import PeerLostError
+from instep._team import Team
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+
+class Watch:
+    """Making one is collective. Enter it inside the `together` block that reports the failure."""
+
+    def __init__(self, team: Team, name: str) -> None:
+        self._team, self._label = team, f"{name}()"
+        self._failures = _core.Counter(team.core, 0, self._label)
+        self._others = [rank for rank in range(team.size) if rank != team.rank]
+        self._silent_tag = team.new_tag()
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if isinstance(error, Exception) and not isinstance(error, PeerLostError):
+            self._failures.add(1)
+
+    def another_failed(self) -> bool:
+        """Whether another rank's block has raised. Raises if a rank is lost."""
+        if not self._others or time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        self._team.core.probe(self._others, self._silent_tag, False, self._label)
+        return self._failures.add(0) > 0

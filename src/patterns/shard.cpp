@@ -1,0 +1,42 @@
+#include "instep/shard.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+
+#include "patterns/sample_order.hpp"
+
+namespace instep {
+namespace {
+
+void require_member(int rank, int size) {
+  if (rank < 0 || rank >= size) {
+    throw std::invalid_argument("shard: there is no rank " + std::to_string(rank) + " among " +
+                                std::to_string(size));
+  }
+}
+
+}  // namespace
+
+std::vector<std::int64_t> shard(std::int64_t count, int rank, int size) {
+  require_member(rank, size);
+  if (count < 0) throw std::invalid_argument("shard: the count is " + std::to_string(count));
+  const std::int64_t shortest = count / size;
+  const std::int64_t longer = count % size;
+  std::vector<std::int64_t> share(static_cast<std::size_t>(shortest + (rank < longer ? 1 : 0)));
+  std::iota(share.begin(), share.end(), (rank * shortest) + std::min<std::int64_t>(rank, longer));
+  return share;
+}
+
+std::vector<std::int64_t> shard(std::span<const std::int64_t> keys, int rank, int size) {
+  require_member(rank, size);
+  std::vector<std::int64_t> share;
+  for (std::int64_t index = 0; const std::int64_t owner : detail::ranks_by_key(keys, size)) {
+    if (owner == rank) share.push_back(index);
+    ++index;
+  }
+  return share;
+}
+
+}  // namespace instep
