@@ -44,9 +44,13 @@ def check_count(value: Any, name: str) -> int:
     return min(operator.index(value), _LARGEST_COUNT)
 
 
+def check_expect(expect: Any) -> int | None:
+    return None if expect is None else check_count(expect, "expect")
+
+
 def check_share(rows: Any, ids: Any, name: str = "rows") -> Share:
-    rows = None if rows is None else _check_rows(rows, name)
-    ids = None if ids is None else _check_ids(ids)
+    rows = None if rows is None else check_rows(rows, name)
+    ids = None if ids is None else check_ids(ids)
     count = 0 if rows is None else len(rows)
     if ids is not None and len(ids) != count:
         raise ValueError(f"there are {count} {name}, but {len(ids)} ids")
@@ -61,7 +65,7 @@ def _from_numpy(value: Any) -> Any:
     return value
 
 
-def _check_rows(value: Any, name: str) -> Tensor:
+def check_rows(value: Any, name: str) -> Tensor:
     rows = _from_numpy(value)
     if not isinstance(rows, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(rows).__name__}")
@@ -72,7 +76,7 @@ def _check_rows(value: Any, name: str) -> Tensor:
     return rows
 
 
-def _check_ids(value: Any) -> Tensor:
+def check_ids(value: Any) -> Tensor:
     ids = _from_numpy(value)
     if not isinstance(ids, Tensor):
         try:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from instep._lookup import Group, team_of
 from instep._nccl import nccl_carries
-from instep._row_plan import RowPlan, Share, check_count, check_share, rank_list
+from instep._row_plan import RowPlan, Share, check_expect, check_share, rank_list
 from instep._team import Team
 
 
@@ -27,7 +27,7 @@ def gather_rows(
     team = team_of(group)
     with team.together("gather_rows") as call:
         call.terms["root"] = root = team.check_rank(root)
-        share, call.terms["expect"] = check_share(rows, ids), _check_expect(expect)
+        share, call.terms["expect"] = check_share(rows, ids), check_expect(expect)
         if _needs_gradient(share):
             raise ValueError(
                 "gather_rows() would cut these rows off from their gradient. all_gather_rows() "
@@ -46,12 +46,12 @@ def all_gather_rows(
     """
     team, name = team_of(group), "all_gather_rows"
     with team.together(name) as call:
-        share, call.terms["expect"] = check_share(rows, ids), _check_expect(expect)
+        share, call.terms["expect"] = check_share(rows, ids), check_expect(expect)
         call.flag = _needs_gradient(share)
     plan = RowPlan(team, name, share, None, call.terms["expect"])
     if not call.flag:
         return plan.gather(share.rows)
-    own = (_needs_gradient(share), nccl_carries(group, [plan.device]))
+    own = (_needs_gradient(share), nccl_carries(group, plan.device))
     needs, nccl = zip(*team.all_gather(name, own), strict=True)
     if detached := [rank for rank in range(team.size) if not needs[rank]]:
         raise ValueError(
@@ -74,7 +74,7 @@ def collect_rows(
     """`gather_rows` inside the public call `name`. `root=None` is every rank; no gradient flows."""
     with team.together(name) as call:
         call.terms["root"] = root = None if root is None else team.check_rank(root)
-        share, call.terms["expect"] = check_share(rows, ids), _check_expect(expect)
+        share, call.terms["expect"] = check_share(rows, ids), check_expect(expect)
     return _gather(team, name, share, root, call.terms["expect"])
 
 
@@ -83,10 +83,6 @@ def _gather(
 ) -> Tensor | None:
     whole = RowPlan(team, name, share, root, expect).gather(share.rows)
     return whole if root in (None, team.rank) else None
-
-
-def _check_expect(expect: Any) -> int | None:
-    return None if expect is None else check_count(expect, "expect")
 
 
 def _needs_gradient(share: Share) -> bool:
