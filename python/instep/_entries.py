@@ -1,0 +1,113 @@
+"""One source's file in the cache: a header, the samples' records, and an index of them."""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+FORMAT_VERSION = 1
+_MAGIC = b"instep\0p"
+_HEADER = struct.Struct("<8sI16sQQI")  # Magic, format, name, samples, index offset, index CRC.
+_ROW = struct.Struct("<QQI")  # A record's offset, length and CRC.
+
+
+class Summary(NamedTuple):
+    samples: int
+    checksum: int
+    """Of the index, and so of all the content."""
+
+
+class Damaged(Exception):
+    pass
+
+
+class Replaced(Exception):
+    pass
+
+
+class Writer:
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._name = file, name
+        self._index = bytearray()
+        self._offset = _HEADER.size
+        file.seek(self._offset)
+
+    def add(self, record: Iterable[Any]) -> None:
+        start, checksum = self._offset, 0
+        for chunk in record:
+            self._offset += self._file.write(chunk)
+            checksum = zlib.crc32(chunk, checksum)
+        self._index += _ROW.pack(start, self._offset - start, checksum)
+
+    def finish(self) -> Summary:
+        """Returns once the file is on the disk."""
+        samples, checksum = len(self._index) // _ROW.size, zlib.crc32(self._index)
+        name = bytes.fromhex(self._name)
+        self._file.write(self._index)
+        self._file.seek(0)
+        self._file.write(
+            _HEADER.pack(_MAGIC, FORMAT_VERSION, name, samples, self._offset, checksum)
+        )
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        return Summary(samples, checksum)
+
+
+def summary_of(path: Path) -> Summary | None:
+    """Checks all but the records themselves. None if the entry is missing or damaged."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            summary, index = _read_header(file.fileno(), path)
+            rows = _read(file.fileno(), index, summary.samples * _ROW.size)
+    except (FileNotFoundError, Damaged):
+        return None
+    return summary if zlib.crc32(rows) == summary.checksum else None
+
+
+def read_record(path: Path, expected: Summary, number: int) -> bytearray:
+    """Keeps no file open, so it works alike in forked and spawned processes."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        summary, index = _read_header(descriptor, path)
+        if summary != expected:
+            raise Replaced
+        start, length, checksum = _ROW.unpack(
+            _read(descriptor, index + number * _ROW.size, _ROW.size)
+        )
+        if not _HEADER.size <= start < start + length <= index:
+            raise Damaged
+        record = _read(descriptor, start, length)
+    finally:
+        os.close(descriptor)
+    if zlib.crc32(record) != checksum:
+        raise Damaged
+    return record
+
+
+def _read_header(descriptor: int, path: Path) -> tuple[Summary, int]:
+    magic, version, name, samples, index, checksum = _HEADER.unpack(
+        _read(descriptor, 0, _HEADER.size)
+    )
+    if magic == _MAGIC and version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, but this instep reads only up to "
+            f"{FORMAT_VERSION}; upgrade instep, or delete the file to have it built again"
+        )
+    if (magic, version, name.hex()) != (_MAGIC, FORMAT_VERSION, path.stem):
+        raise Damaged
+    if os.fstat(descriptor).st_size != index + samples * _ROW.size:
+        raise Damaged
+    return Summary(samples, checksum), index
+
+
+def _read(descriptor: int, offset: int, length: int) -> bytearray:
+    data = bytearray(length)
+    rest = memoryview(data)
+    while rest:  # One call reads at most 2 GiB.
+        count = os.preadv(descriptor, [rest], offset + length - len(rest))
+        if count == 0:
+            raise Damaged
+        rest = rest[count:]
+    return data
