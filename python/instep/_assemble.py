@@ -50,12 +50,18 @@ def _ending_the_group_on_error(team: Team) -> Iterator[None]:
     except GeneratorExit:
         raise
     except BaseException as error:
-        if isinstance(error, PeerLostError):
-            # A failed message does not end the group. This does, and blames the same rank.
-            with contextlib.suppress(Error):
-                team.core.barrier(f"{NAME}()")
-        team.abandon(f"left {NAME}() with {type(error).__name__}")
-        raise
+        cause = error
+        try:
+            if isinstance(error, PeerLostError):
+                # A collective blames the rank that was lost first, not those who followed it.
+                team.core.vote(f"{NAME}()", False, "", False)
+        except Error as first:
+            cause = first
+        finally:
+            team.abandon(f"left {NAME}() with {type(error).__name__}")
+        if cause is error:
+            raise
+        raise cause from None
 
 
 def _conclude(team: Team, root: int, failure: Exception | None) -> None:

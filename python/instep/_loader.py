@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -84,6 +85,11 @@ class Loader:
         """The number of the pass that is under way or comes next."""
         return self._epoch
 
+    @property
+    def sampler(self) -> types.SimpleNamespace:
+        """For `loader.sampler.set_epoch(n)`. Lightning calls that, and never exhausts a pass."""
+        return types.SimpleNamespace(set_epoch=self.set_epoch)
+
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass that of `epoch`. Naming the present one keeps a loaded position."""
         if (epoch := _sampling.integer(epoch, "epoch", 0)) != self._epoch:
@@ -96,7 +102,8 @@ class Loader:
         epoch, start, outer = self._epoch, self._start, self._latest
         steps, current = self._plan()
         numbers = range(start.yielded, self._count_steps(len(steps.order)))
-        if self._loaded_length != len(self.dataset):  # Persistent workers hold the old dataset.
+        # Persistent workers hold the dataset as it was, and serve one pass at a time.
+        if self._loaded_length != len(self.dataset) or outer.running:
             self._make_data_loader()
         self._batches.steps, self._batches.numbers = steps, numbers
         try:

@@ -53,7 +53,7 @@ def checked(piece: Any) -> tuple[Label, Tensor]:
 
 
 def room_for(label: Label, *count: int) -> Tensor:
-    """Large rooms are mapped: on the heap, small allocations between them keep the gaps unusable."""
+    """A large room is mapped, since the heap fragments and would grow with the volumes."""
     shape = (*count, *label.shape)
     size = math.prod(shape) * label.dtype.itemsize
     if size < _MAPPED_FROM_BYTES:

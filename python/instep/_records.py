@@ -18,6 +18,7 @@ import torch
 
 _LENGTH_BYTES = 8
 _ALIGNMENT = 16
+_PICKLE_PROTOCOL = 4
 _SCALARS = (type(None), bool, int, float, str)
 _COLLECTIONS: dict[str, Any] = {
     kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)
@@ -114,7 +115,12 @@ class _Encoder:
                 "tensors, arrays and plain containers, or pass allow_pickle=True if you trust "
                 "everyone who can write to the cache"
             )
-        return ["pickle", self._chunk(cloudpickle.dumps(value))]
+        try:
+            pickled = pickle.dumps(value, _PICKLE_PROTOCOL)
+        except (pickle.PicklingError, AttributeError):
+            # Second choice: its bytes for a class differ from one process to the next.
+            pickled = cloudpickle.dumps(value)
+        return ["pickle", self._chunk(pickled)]
 
     def _tensor(self, value: torch.Tensor) -> list[int]:
         value = value.detach().cpu().resolve_conj().resolve_neg().contiguous()

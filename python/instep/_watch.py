@@ -17,6 +17,7 @@ class Watch:
         self._team, self._label = team, f"{name}()"
         self._failures = _core.Counter(team.core, 0, self._label)
         self._others = [rank for rank in range(team.size) if rank != team.rank]
+        self._failed = False
         self._silent_tag = team.new_tag()
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
 
@@ -33,9 +34,13 @@ class Watch:
             self._failures.add(1)
 
     def another_failed(self) -> bool:
-        """Whether another rank's block has raised. Raises if a rank is lost."""
-        if not self._others or time.monotonic() < self._next_look:
-            return False
+        """Whether another rank has raised or is lost. Leaving the block then says which."""
+        if self._failed or not self._others or time.monotonic() < self._next_look:
+            return self._failed
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-        self._team.core.probe(self._others, self._silent_tag, False, self._label)
-        return self._failures.add(0) > 0
+        try:
+            self._team.core.probe(self._others, self._silent_tag, False, self._label)
+            self._failed = self._failures.add(0) > 0
+        except PeerLostError:
+            self._failed = True
+        return self._failed

@@ -149,11 +149,11 @@ def test_the_roots_memory_is_flat_when_a_rank_lags(lagging):
             for key, volume in instep.assemble(pieces(count), sizes=[slices] * count):
                 assert volume[:, -1, -1].tolist() == list(range(key * slices, (key + 1) * slices))
             peaks.append(peak_memory() - before)
-        print("peaks", instep.rank(), [peak >> 20 for peak in peaks])
         return peaks
 
     (few, many), *senders = run(job, 3)
-    assert many < few + 4 * volume_bytes
+    print(f"growth in MiB: root {few >> 20}, {many >> 20}; senders", np.array(senders) >> 20)
+    assert many < few + 3 * volume_bytes
     assert all(peaks[1] < 64 << 20 for peaks in senders)
 
 

@@ -104,7 +104,7 @@ def test_the_shuffle_is_part_of_the_stored_format():
     sampler = instep.ShardSampler(range(50), shuffle=True, seed=5)
     loader = instep.Loader(range(50), global_batch_size=50, shuffle=True, seed=5)
     sampler.set_epoch(2)
-    loader.set_epoch(2)
+    loader.sampler.set_epoch(2)
     assert list(sampler) == next(iter(loader))[0].tolist() == expected
 
 
@@ -250,6 +250,15 @@ def test_a_peek_on_one_rank_changes_nothing():
         return seen
 
     assert run(job, 2, True) == [job(False)] * 2
+
+
+def test_a_peek_inside_a_pass_leaves_persistent_workers_alone():
+    def job():
+        workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+        loader = instep.Loader(range(6), global_batch_size=2, **workers)
+        return [(batch.tolist(), next(iter(loader))[0].tolist()) for batch, _ in loader]
+
+    assert run(job, 1) == [[([0, 1], [0, 1]), ([2, 3], [0, 1]), ([4, 5], [0, 1])]]
 
 
 @pytest.mark.parametrize("order", orders())

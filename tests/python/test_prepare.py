@@ -67,6 +67,14 @@ def test_each_source_is_built_once_and_kept(tmp_path, backend):
     assert builder.built() == builder.files("part") == []
 
 
+def test_sources_that_are_objects_of_the_script_are_recognised_by_all(tmp_path):
+    def job():
+        scan = sys.modules["__main__"].Scan = type("Scan", (), {"__module__": "__main__"})
+        return list(instep.prepare([scan()], lambda _: [time.time()], cache=tmp_path, version=1))
+
+    assert run(job, 2) == run(job, 1) * 2
+
+
 def test_a_subgroup_prepares_alone(tmp_path):
     def job():
         group = dist.new_group([1, 2])
