@@ -1,0 +1,128 @@
+"""Active learning under DDP: a learning curve for each strategy, beside random selection.
+
+    torchrun --nproc-per-node 2 examples/active_learning.py
+    torchrun --nproc-per-node 2 examples/active_learning.py --data FASHION_MNIST_FOLDER --seeds 3
+
+The data set's own labels stand in for a person's; instep.active.CsvOracle would ask one.
+"""
+
+import argparse
+import statistics
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from example_data import Split, digits, fashion_mnist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import Dataset
+
+import instep
+
+STRATEGIES = ["random", "least_confidence", "margin", "entropy", "coreset", "badge"]
+
+Curves = dict[str, dict[int, list[float]]]  # Strategy, number of labels, each seed's accuracy.
+
+
+def train(dataset: Dataset, pixels: int, epochs: int, seed: int) -> nn.Sequential:
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(pixels, 128), nn.ReLU(), nn.Linear(128, 10))
+    parallel = DistributedDataParallel(model)
+    optimiser = torch.optim.Adam(model.parameters(), lr=1e-3)
+    loader = instep.Loader(dataset, global_batch_size=64, shuffle=True, seed=seed)
+    for _ in range(epochs):
+        for (inputs, labels), weight in loader:
+            optimiser.zero_grad()
+            (nn.functional.cross_entropy(parallel(inputs), labels) * weight).backward()
+            optimiser.step()
+    return model
+
+
+def learning_curve(
+    data: Split, strategy: str, seed: int, journal: Path, args: argparse.Namespace
+) -> Iterator[tuple[int, float]]:
+    """Yields the number of labels and the test accuracy in per cent, round by round."""
+    pool, true_labels, test_x, test_y = data
+    loop = instep.active.Loop(
+        pool,
+        budget=args.budget,
+        per_round=args.per_round,
+        journal=journal,
+        oracle=lambda ids: [(id, true_labels[id]) for id in ids],
+        strategy=strategy,
+        seed=seed,
+    )
+    for round in loop:
+        model = train(round.dataset, pool.shape[1], args.epochs, seed)
+        logits = instep.predict(model, test_x, batch_size=1024, root=None)
+        yield len(round.ids), 100 * (logits.argmax(1) == test_y).float().mean().item()
+
+        def logits_and_embeddings(batch: Tensor, model: nn.Sequential = model) -> tuple:
+            embeddings = model[:2](batch)
+            return model[2](embeddings), embeddings
+
+        round.query(logits_and_embeddings, model=model, batch_size=1024)
+
+
+def summary(accuracies: list[float]) -> str:
+    spread = f" ± {statistics.stdev(accuracies):.1f}" if len(accuracies) > 1 else ""
+    return f"{statistics.mean(accuracies):.1f}{spread}%"
+
+
+def draw(curves: Curves, title: str, picture: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    for strategy, curve in curves.items():
+        style = {"color": "black", "linestyle": "--"} if strategy == "random" else {}
+        means = [statistics.mean(each) for each in curve.values()]
+        (line,) = axes.plot(list(curve), means, marker="o", markersize=4, label=strategy, **style)
+        lowest, highest = ([pick(each) for each in curve.values()] for pick in (min, max))
+        axes.fill_between(list(curve), lowest, highest, color=line.get_color(), alpha=0.1, lw=0)
+    axes.set(title=title, xlabel="labels", ylabel="test accuracy (%)")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(picture, dpi=100)
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, help="Fashion-MNIST's folder (default: 8x8 digits)")
+    parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=["margin"])
+    parser.add_argument("--seeds", type=int, default=1, help="runs per strategy")
+    parser.add_argument("--per-round", type=int, help="default: 30, or 250 with --data")
+    parser.add_argument("--budget", type=int, help="default: 150, or 1000 with --data")
+    parser.add_argument("--epochs", type=int, help="default: 100, or 30 with --data")
+    parser.add_argument("--picture", type=Path, default=Path("learning_curve.png"))
+    args = parser.parse_args()
+    args.per_round = args.per_round or (250 if args.data else 30)
+    args.budget = args.budget or (1000 if args.data else 150)
+    args.epochs = args.epochs or (30 if args.data else 100)
+    return args
+
+
+def main() -> None:
+    args = arguments()
+    instep.init()
+    data = fashion_mnist(args.data) if args.data else digits()
+    curves: Curves = {strategy: {} for strategy in ["random", *args.strategies]}
+    # A real run keeps its journal, and resumes from it. Only rank 0's folder is used.
+    with tempfile.TemporaryDirectory() as journals:
+        for strategy, curve in curves.items():
+            for seed in range(args.seeds):
+                journal = Path(journals, f"{strategy}-{seed}")
+                for labels, accuracy in learning_curve(data, strategy, seed, journal, args):
+                    curve.setdefault(labels, []).append(accuracy)
+            if instep.rank() == 0:
+                points = (f"{labels}: {summary(each)}" for labels, each in curve.items())
+                print(f"{strategy:<17}", "   ".join(points), flush=True)
+    if instep.rank() == 0:
+        seeds = f", mean and range of {args.seeds} seeds" if args.seeds > 1 else ""
+        draw(curves, ("Fashion-MNIST" if args.data else "Digits") + seeds, args.picture)
+        print(f"The learning curves are in {args.picture}")
+
+
+if __name__ == "__main__":
+    main()

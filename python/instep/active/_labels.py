@@ -1,0 +1,79 @@
+"""Labels and ids as JSON values, so that a resumed loop gets back what the first one had."""
+
+import json
+import operator
+import reprlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+
+def whole_number(value: Any, what: str) -> int:
+    if not isinstance(value, bool) and getattr(value, "dtype", None) is not torch.bool:
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{what} must be an integer, not {reprlib.repr(value)}")
+
+
+def encode(sample: int, label: Any) -> Any:
+    try:
+        return _encode(label)
+    except TypeError as error:
+        raise TypeError(
+            f"the label of sample {sample}, {reprlib.repr(label)}, cannot be journalled: {error}. "
+            "Use numbers, strings, tensors, arrays, and lists, tuples or dicts of them"
+        ) from None
+
+
+def same(sample: int, label: Any, other: Any) -> bool:
+    """Also for labels, such as tensors and NaN, whose == does not tell."""
+    return label is other or json.dumps(encode(sample, label)) == json.dumps(encode(sample, other))
+
+
+def _encode(value: Any) -> Any:
+    numpy = sys.modules.get("numpy")
+    if isinstance(value, torch.Tensor):
+        if value.is_complex():
+            raise TypeError("it holds complex numbers")
+        if value.ndim == 0 and not value.is_floating_point():
+            return value.item()
+        dtype = str(value.dtype).removeprefix("torch.")
+        return {"tensor": value.tolist(), "dtype": dtype, "shape": list(value.shape)}
+    if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+        if value.dtype.kind not in "biufU" or value.dtype.char == "g":
+            raise TypeError(f"it holds NumPy's {value.dtype}")
+        if value.ndim == 0 and (value.dtype.kind != "f" or value.dtype.itemsize == 8):
+            return value.item()
+        return {"array": value.tolist(), "dtype": value.dtype.str, "shape": list(value.shape)}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, list):
+        return [_encode(item) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": [_encode(item) for item in value]}
+    if isinstance(value, Mapping):
+        return {"dict": [[_encode(key), _encode(item)] for key, item in value.items()]}
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def decode(value: Any) -> Any:
+    match value:
+        case list():
+            return [decode(item) for item in value]
+        case {"tuple": items}:
+            return tuple(decode(items))
+        case {"dict": pairs}:
+            return dict(decode(pairs))
+        case {"tensor": items, "dtype": dtype, "shape": shape}:
+            return torch.tensor(items, dtype=getattr(torch, dtype), device="cpu").reshape(shape)
+        case {"array": items, "dtype": dtype, "shape": shape}:
+            import numpy
+
+            return numpy.array(items, dtype=dtype).reshape(shape)[()]
+        case dict():
+            raise ValueError(f"{reprlib.repr(value)} is not a label")
+    return value
