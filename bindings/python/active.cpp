@@ -91,13 +91,15 @@ std::vector<std::int64_t> pick_badge(Group& group, py::handle ids, py::handle ro
   });
 }
 
-const Binder binder([](py::module_& module) {
+void bind(py::module_& module) {
   module.def("score_uncertainty", &score_uncertainty);
   module.def("score_randomly", &score_randomly);
   module.def("logit_gradients", &logit_gradients);
   module.def("pick_coreset", &pick_coreset);
   module.def("pick_badge", &pick_badge);
-});
+}
+
+const Binder binder(&bind);
 
 }  // namespace
 }  // namespace instep::python
