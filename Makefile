@@ -8,11 +8,14 @@ override PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
 PIP := $(BIN)/python -m pip install --quiet
 CMAKE := $(BIN)/cmake
+CTEST := $(BIN)/ctest --output-on-failure --no-tests=error -j $(JOBS)
 
+PYTHON_BUILD := build/python-$(notdir $(VENV))
 SOURCES := $(shell find CMakeLists.txt include src bindings -type f) pyproject.toml \
-	python/_instep_autoload.py
+	python/_instep_autoload.py $(shell find python -type d -not -name __pycache__)
 
-.PHONY: demo install test test-cpp test-python clean
+.PHONY: demo install test build-cpp test-cpp test-python test-sanitized test-wheel soak lint \
+	bench-mpi clean
 
 demo: install
 	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2 examples/ddp_digits.py $(ARGS)
@@ -21,13 +24,48 @@ install: $(VENV)/instep.stamp
 
 test: test-cpp test-python
 
-test-cpp: $(VENV)/demo.stamp
+build-cpp: $(VENV)/demo.stamp
 	$(CMAKE) -S . -B build/cpp -G Ninja -DINSTEP_DEVELOP=ON
 	$(CMAKE) --build build/cpp -j $(JOBS)
-	$(BIN)/ctest --test-dir build/cpp --output-on-failure
+
+test-cpp: build-cpp
+	$(CTEST) --test-dir build/cpp
 
 test-python: install $(VENV)/test.stamp
 	$(BIN)/python -m pytest $(ARGS)
+
+# The Huge tests would take the sanitizers minutes, and gigabytes of shadow memory.
+test-sanitized: $(VENV)/demo.stamp
+	set -e; for kind in thread address,undefined; do \
+		$(CMAKE) -S . -B build/$${kind%,*} -G Ninja -DINSTEP_DEVELOP=ON -DINSTEP_SANITIZE=$$kind \
+			-DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"; \
+		$(CMAKE) --build build/$${kind%,*} -j $(JOBS) --target instep_tests; \
+		$(CTEST) --test-dir build/$${kind%,*} -E Huge; \
+	done
+
+# Builds the last commit from its git URL, as a user would, and uses the wheel somewhere else.
+test-wheel: $(VENV)/demo.stamp
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf $$scratch' EXIT; cd $$scratch; \
+	$(BIN)/python -m pip wheel --quiet --no-deps git+file://$(CURDIR); \
+	$(BIN)/python -m venv --without-pip venv; \
+	$(BIN)/python -m pip --python venv/bin/python install --quiet --no-deps instep-*.whl; \
+	$(BIN)/python -c 'import sys; print(*sys.path, sep="\n")' \
+		> $$(echo venv/lib/python*/site-packages)/borrowed.pth; \
+	venv/bin/python -c 'import instep, sys; assert instep.__file__.startswith(sys.prefix)'; \
+	venv/bin/instep doctor
+
+soak: build-cpp
+	build/cpp/tests/cpp/instep_soak $(ARGS)
+
+lint: install build-cpp $(VENV)/lint.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	git ls-files '*.cpp' '*.hpp' | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/python .ci/clang_tidy.py build/cpp $(PYTHON_BUILD)
+
+bench-mpi: install build-cpp $(VENV)/test.stamp
+	$(BIN)/python benchmarks/versus_mpi.py build/cpp/benchmarks/versus_mpi $(ARGS)
 
 clean:
 	rm -rf build $(VENV)
@@ -46,5 +84,5 @@ $(VENV)/%.stamp: requirements/%.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/instep.stamp: $(VENV)/demo.stamp $(SOURCES)
-	$(PIP) --no-build-isolation --no-deps -e . -Cbuild-dir=build/python-$(notdir $(VENV))
+	$(PIP) --no-build-isolation --no-deps -e . -Cbuild-dir=$(PYTHON_BUILD)
 	touch $@

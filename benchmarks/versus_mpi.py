@@ -21,7 +21,7 @@ LIMITS = ("x += y", "memcpy")
 
 
 def mpirun(ranks: int, *words: object) -> subprocess.CompletedProcess[str]:
-    command = ["mpirun", "--allow-run-as-root", "-n", str(ranks)]
+    command = ["mpirun", "--allow-run-as-root", "--mca", "btl", "self,sm", "-n", str(ranks)]
     if ranks > len(os.sched_getaffinity(0)):
         command += ["--oversubscribe", "--bind-to", "none"]  # Open MPI then yields when idle.
     return subprocess.run([*command, *map(str, words)], capture_output=True, text=True, check=True)
@@ -29,7 +29,9 @@ def mpirun(ranks: int, *words: object) -> subprocess.CompletedProcess[str]:
 
 def components(program: Path) -> str:
     """Asks Open MPI what it selected, in a run of its own."""
-    verbose = [w for part in ("pml", "btl", "smsc", "coll") for w in ("--mca", f"{part}_base_verbose", 10)]
+    verbose = [
+        w for part in ("pml", "btl", "smsc", "coll") for w in ("--mca", f"{part}_base_verbose", 10)
+    ]
     log = mpirun(2, *verbose, program, "all_reduce", 1 << 20).stderr
     patterns = {
         "pml": r"select: component (\w+) selected",
@@ -59,12 +61,25 @@ def table(results: Results, ranks: int) -> Table:
             continue
         ratios = [times["mpi"] / times["instep"] for times in by_size.values()]
         for (count, times), ratio in zip(by_size.items(), ratios, strict=True):
-            limit = [f"{times['instep'] / times[name]:.2f} of {name}" for name in LIMITS if name in times]
+            limit = [
+                f"{times['instep'] / times[name]:.2f} of {name}" for name in LIMITS if name in times
+            ]
             timings = duration(times["instep"]), duration(times["mpi"])
             rows.append([operation, size(count), *timings, f"{ratio:.2f}", "".join(limit)])
         if len(ratios) > 1:
-            rows.append([operation, "geometric mean", "", "", f"{statistics.geometric_mean(ratios):.2f}", ""])
-    return Table(f"\n{ranks} ranks", ["", "size", "instep", "Open MPI", "times faster", "time"], rows)
+            rows.append(
+                [
+                    operation,
+                    "geometric mean",
+                    "",
+                    "",
+                    f"{statistics.geometric_mean(ratios):.2f}",
+                    "",
+                ]
+            )
+    return Table(
+        f"\n{ranks} ranks", ["", "size", "instep", "Open MPI", "times faster", "time"], rows
+    )
 
 
 def plot(results: Results, path: Path) -> None:
@@ -86,7 +101,9 @@ def plot(results: Results, path: Path) -> None:
         panel.yaxis.set_major_formatter("{x:g}")
         panel.grid(alpha=0.3)
     panels[0].set_ylabel("times faster than Open MPI")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=7, fontsize=8)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=7, fontsize=8
+    )
     figure.savefig(path, dpi=90)
 
 

@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from example_data import Split, digits, fashion_mnist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
 import instep
+from example_data import Split, digits, fashion_mnist
 
 STRATEGIES = ["random", "least_confidence", "margin", "entropy", "coreset", "badge"]
 

@@ -9,12 +9,12 @@ import time
 
 import torch
 import torch.distributed as dist
-from example_data import Split, digits, fashion_mnist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import instep
+from example_data import Split, digits, fashion_mnist
 
 
 def train(data: Split, epochs: int, group: dist.ProcessGroup | None) -> tuple[float, float]:

@@ -11,11 +11,11 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-import example_scans
 import nibabel
 import torch
 from torch import Tensor, nn
 
+import example_scans
 import instep
 
 

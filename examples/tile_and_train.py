@@ -11,12 +11,12 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-import example_scans
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+import example_scans
 import instep
 
 

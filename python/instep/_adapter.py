@@ -108,7 +108,7 @@ def compile_flags() -> list[str]:
     header = _find("include/torch/csrc/distributed/c10d/Backend.hpp")
     has_gather = " gather_into_tensor(" in header.read_text()
     return [
-        "-std=c++20",
+        *("-std=c++20", "-O2", "-fPIC"),
         f"-isystem{header.parents[4]}",
         f"-isystem{header.parents[4]}/torch/csrc/api/include",
         f"-DINSTEP_TORCH_HAS_GATHER_INTO_TENSOR={int(has_gather)}",
@@ -116,7 +116,7 @@ def compile_flags() -> list[str]:
 
 
 def link_flags() -> list[str]:
-    return [f"-L{_find('lib/libtorch_cpu.so').parent}", "-ltorch_cpu", "-lc10"]
+    return ["-shared", f"-L{_find('lib/libtorch_cpu.so').parent}", "-ltorch_cpu", "-lc10"]
 
 
 def _compile(library: Path) -> None:
@@ -133,7 +133,7 @@ def _compile(library: Path) -> None:
     unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCE.glob("*.cpp")))
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         built = Path(scratch, library.name)
-        command = [*compiler, *compile_flags(), "-O2", "-fPIC", "-shared", f"-I{_SOURCE}"]
+        command = [*compiler, *compile_flags(), f"-I{_SOURCE}"]
         command += ["-xc++", "-", "-o", str(built), *link_flags(), f"-L{_PACKAGE}", "-linstep"]
         done = subprocess.run(command, input=unit, capture_output=True, text=True, errors="replace")
         if done.returncode != 0:

@@ -1,6 +1,7 @@
 #include "call/summary.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <cstring>
 
 #include "call/routes.hpp"
@@ -73,13 +74,21 @@ std::string describe(const Call& call) {
   return call.options.label.empty() ? describe_operation(call) : call.options.label;
 }
 
-Site site_of(const Call& call) {
-  Site site = runtime().site();
-  if (site.text.empty() && call.options.where.line() != 0) {
-    const std::string_view path = call.options.where.file_name();
-    site.text = std::string(path.substr(path.rfind('/') + 1)) + ":" +
-                std::to_string(call.options.where.line());
-  }
+std::size_t write_source(const Call& call, std::span<char> room) {
+  constexpr std::size_t longest_line = std::string_view(":4294967295").size();
+  const std::source_location& where = call.options.where;
+  if (where.line() == 0 || room.size() < longest_line) return 0;
+  const char* const slash = std::strrchr(where.file_name(), '/');
+  const std::string_view file = slash == nullptr ? where.file_name() : slash + 1;
+  char* const colon = room.data() + file.copy(room.data(), room.size() - longest_line);
+  *colon = ':';
+  return static_cast<std::size_t>(std::to_chars(colon + 1, colon + longest_line, where.line()).ptr -
+                                  room.data());
+}
+
+Site with_source(Site site, const Call& call) {
+  std::array<char, 256> room{};
+  if (site.text.empty()) site.text.assign(room.data(), write_source(call, room));
   return site;
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/copy.hpp"
+
 namespace instep::detail {
 namespace {
 
@@ -44,7 +46,7 @@ bool FarLink::try_send(const Parcel& parcel) {
   std::string body(reinterpret_cast<const char*>(&parcel.frame), sizeof parcel.frame);
   if (is_piece) {
     const auto piece = uninitialised(parcel.payload.size());
-    std::ranges::copy(parcel.payload, piece.get());
+    kernels::copy_bytes(parcel.payload, piece.get());
     // A failure here means a lost peer, which the control channel reports.
     outbound_.submit({.network = network,
                       .lane = message_lane,

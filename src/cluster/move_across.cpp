@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cluster/hierarchy.hpp"
+#include "kernels/copy.hpp"
 
 namespace instep::detail {
 namespace {
@@ -92,7 +93,7 @@ class Mover {
     for (std::size_t first = 0; const Pledge& size : sizes) {
       receives.push_back(arrived.subspan(std::exchange(first, first + size.longest), size.longest));
     }
-    std::ranges::copy(sends[leaders_.own_host()], receives[leaders_.own_host()].begin());
+    kernels::copy_bytes(sends[leaders_.own_host()], receives[leaders_.own_host()].data());
     leaders_.transfer(sends, receives, waiter_);
     return arrived;
   }
@@ -101,17 +102,17 @@ class Mover {
     const auto sorted = room_in(leaders_.buffers().outbound, collected.size());
     std::vector bundles(leaders_.hosts().size(), sorted);
     if (to_all_) {
-      std::ranges::copy(collected, sorted.begin());
+      kernels::copy_bytes(collected, sorted.data());
       return bundles;
     }
     std::vector<std::vector<std::span<const std::byte>>> pieces(bundles.size());
     for_each_piece(collected, [&](const Label& label, auto piece) {
       pieces[leaders_.host_of(label.to)].push_back(piece);
     });
-    auto end = sorted.begin();
+    std::byte* end = sorted.data();
     for (std::size_t host = 0; host < bundles.size(); ++host) {
-      const auto begin = end;
-      for (const auto& piece : pieces[host]) end = std::ranges::copy(piece, end).out;
+      std::byte* const begin = end;
+      for (const auto& piece : pieces[host]) end = kernels::copy_bytes(piece, end);
       bundles[host] = {begin, end};
     }
     return bundles;
@@ -128,8 +129,8 @@ class Mover {
   void unpack(std::span<const std::byte> arrived, std::size_t first) const {
     for_each_piece(arrived, [&](const Label& label, std::span<const std::byte> piece) {
       if (label.to != everybody && label.to != levels_.me.rank) return;
-      std::ranges::copy(piece.subspan(sizeof label),
-                        incoming(call_, levels_.me, label.from).value().data + first);
+      kernels::copy_bytes(piece.subspan(sizeof label),
+                          incoming(call_, levels_.me, label.from).value().data + first);
     });
   }
 

@@ -23,7 +23,7 @@ class CallQueue::TaskWait final : public Wait {
     return {.ranks = queue_.context_.roster.late_for(running), .stage = running};
   }
   std::string call() override { return describe(task_.call); }
-  Site site() override { return task_.site; }
+  Site site() override { return task_.site(); }
   std::uint64_t number() override { return queue_.current(); }
 
  private:

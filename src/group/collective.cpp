@@ -50,7 +50,7 @@ class EngineWait final : public Wait, public Waiter {
   }
   std::string call() override { return describe(call_); }
   Site site() override {
-    if (task_ != nullptr) return task_->site;
+    if (task_ != nullptr) return task_->site();
     return Participant::on_own_thread() ? Site{} : site_of(call_);
   }
   std::uint64_t number() override { return number_; }

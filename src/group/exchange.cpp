@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "diagnosis/absence.hpp"
+#include "kernels/copy.hpp"
 
 namespace instep::detail {
 namespace {
@@ -19,7 +20,7 @@ class Note {
   explicit Note(const Task& task) {
     const Summary summary(task.call);
     std::memcpy(bytes_.data(), &summary, sizeof summary);
-    size_ += task.site.text.copy(bytes_.data() + size_, bytes_.size() - size_);
+    size_ += task.write_site(std::span(bytes_).subspan(size_));
   }
 
   [[nodiscard]] std::string_view bytes() const { return {bytes_.data(), size_}; }
@@ -156,7 +157,7 @@ void Exchange::take(int source, const Parcel& parcel) {
     if (found == from.receiving.end()) return;
     Transfer& transfer = found->second;
     const Buffer& data = transfer.task->call.output.whole();
-    std::ranges::copy(parcel.payload, data.data + transfer.moved);
+    kernels::copy_bytes(parcel.payload, data.data + transfer.moved);
     ++pieces_moved_;
     transfer.moved += parcel.payload.size();
     if (transfer.moved == data.bytes()) end(std::move(from.receiving.extract(found).mapped()));
@@ -186,7 +187,7 @@ void Exchange::match(Transfer receive, int source, const Parcel& parcel, std::in
     const Failure failure = roster_.record(mismatch(*receive.task, source, parcel.note));
     end(std::move(receive), failure.error());
   } else if (frame.kind == Frame::Kind::message) {
-    std::ranges::copy(parcel.payload, data.data);
+    kernels::copy_bytes(parcel.payload, data.data);
     end(std::move(receive));
   } else {
     peer(source).accepts.push_back(offer);
@@ -199,7 +200,7 @@ Failure Exchange::mismatch(const Task& receive, int source, std::string_view not
   const int rank = roster_.me().rank;
   return explain_message_mismatch(
       roster_.name(), {source, roster_.identity(source).job_rank, call, site},
-      {rank, roster_.identity(rank).job_rank, describe(receive.call), receive.site.text});
+      {rank, roster_.identity(rank).job_rank, describe(receive.call), receive.site().text});
 }
 
 template <class ErrorOf>
@@ -221,7 +222,7 @@ void Exchange::give_up_on(const std::vector<Departure>& gone) {
   const int rank = roster_.me().rank;
   const auto loss = [&](const Task& task, const std::vector<Departure>& of) {
     const Waiting waiting{rank, roster_.identity(rank).job_rank, roster_.name(),
-                          describe(task.call), task.site.text};
+                          describe(task.call), task.site().text};
     return explain_loss(waiting, of).error();
   };
   for (const Departure& departure : gone) {

@@ -55,7 +55,7 @@ class Mailbox::MessageWait final : public Wait {
   }
 
   std::string call() override { return describe(call_); }
-  Site site() override { return task_ != nullptr ? task_->site : site_of(call_); }
+  Site site() override { return task_ != nullptr ? task_->site() : site_of(call_); }
 
   /// Those of the sources that were gone at the latest sweep.
   std::vector<Departure> lost() {

@@ -15,7 +15,10 @@ class Task {
   Task(Call request, Completion completion);
 
   const Call call;
-  const Site site;
+
+  [[nodiscard]] Site site() const { return with_source(runtime_site_, call); }
+  /// The same text without allocating, cut to fit. Returns its length.
+  [[nodiscard]] std::size_t write_site(std::span<char> room) const;
 
   /// Set by whoever runs the task, before finish().
   int source = any_source;
@@ -34,6 +37,7 @@ class Task {
   [[nodiscard]] bool interrupted() const;
 
  private:
+  Site runtime_site_;
   Completion completion_;  // Kept to the end, since it may own what `call` points to.
   std::exception_ptr error_;
   std::atomic<bool> done_{false};

@@ -1,9 +1,11 @@
 #include "host/host_engine.hpp"
 
-#include <cstring>
+#include "kernels/copy.hpp"
 
 namespace instep::detail {
 namespace {
+
+using kernels::copy_bytes;
 
 constexpr std::size_t widest_element = 16;
 
@@ -17,10 +19,6 @@ std::span<Byte> part_of(const BasicBuffer<Byte>& buffer, std::size_t first, std:
   const std::size_t total = buffer.bytes();
   if (first >= total) return {};
   return {buffer.data + first, std::min(bytes, total - first)};
-}
-
-void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
-  if (bytes != 0 && to != from) std::memmove(to, from, bytes);
 }
 
 std::size_t lane_index(int from, int to) {
@@ -102,7 +100,7 @@ void HostEngine::stage(const Call& call, Lanes lanes, std::size_t round) {
   std::byte* const outbox = stepper_.outbox(lanes.total);
   const auto put = [&](const ConstBuffer& block, std::size_t lane) {
     const auto piece = part_of(block, round * lanes.width, lanes.width);
-    copy_bytes(outbox + (lane * lanes.width), piece.data(), piece.size());
+    copy_bytes(piece, outbox + (lane * lanes.width));
   };
   if (!sends_blocks(call.operation)) return put(call.input.whole(), 0);
   for (int to = 0; to < me_.size; ++to) {
@@ -123,6 +121,7 @@ const std::byte* HostEngine::staged(const Call& call, int from, Lanes lanes,
 }
 
 void HostEngine::copy_out(const Call& call, std::size_t round) {
+  const auto outputs = static_cast<std::size_t>(receives_blocks(call.operation) ? me_.size : 1);
   // This rank's own piece goes first, while it is in the cache and before anything overwrites it.
   for (int turn = 0, from = me_.rank; turn < me_.size; ++turn, ++from) {
     if (from == me_.size) from = 0;
@@ -130,16 +129,28 @@ void HostEngine::copy_out(const Call& call, std::size_t round) {
     if (!block) continue;
     const Lanes lanes = lanes_for(call, stepper_.longest_of(from));
     const auto piece = part_of(*block, round * lanes.width, lanes.width);
-    copy_bytes(piece.data(), staged(call, from, lanes, round), piece.size());
+    const std::byte* const source = staged(call, from, lanes, round);
+    const bool is_huge = block->bytes() * outputs >= tuning::beyond_cache_from;
+    if (is_huge && !piece.empty() && source != piece.data()) {
+      kernels_.copy_past_cache(piece.data(), source, piece.size());
+    } else {
+      copy_bytes({source, piece.size()}, piece.data());
+    }
   }
 }
 
 void HostEngine::reduce_out(const Call& call, Lanes lanes, std::size_t round) {
   for (int from = 0; auto& input : inputs_) input = staged(call, from++, lanes, round);
-  reduce_inputs(call, part_of(call.output.whole(), round * lanes.width, lanes.width));
+  // Reducing waits on the other core and staging on memory; fetching ahead lets the two overlap.
+  const ConstBuffer& input = call.input.whole();
+  const bool fetches = !sends_blocks(call.operation) && input.bytes() >= tuning::beyond_cache_from;
+  const auto next = part_of(input, (round + 1) * lanes.width, lanes.width);
+  reduce_inputs(call, part_of(call.output.whole(), round * lanes.width, lanes.width),
+                fetches && next.size() == lanes.width ? next.data() : nullptr);
 }
 
-void HostEngine::reduce_inputs(const Call& call, std::span<std::byte> output) {
+void HostEngine::reduce_inputs(const Call& call, std::span<std::byte> output,
+                               const std::byte* ahead) {
   const DType dtype = call.output.whole().dtype;
   kernels_.reduce({.output = output.data(),
                    .inputs = inputs_.data(),
@@ -147,7 +158,8 @@ void HostEngine::reduce_inputs(const Call& call, std::span<std::byte> output) {
                    .count = output.size() / size_of(dtype),
                    .dtype = dtype,
                    .op = call.reduction,
-                   .divisor = me_.size});
+                   .divisor = me_.size,
+                   .ahead = ahead});
 }
 
 /// Each round covers one slice per rank. A step carries this round's slices to their reducers and,
@@ -167,8 +179,7 @@ void HostEngine::all_reduce_in_slices(const Call& call, const Pledge& pledge, Wa
   for (std::size_t round = 0; round <= rounds; ++round) {
     for (std::size_t rank = 0; rank < ranks; ++rank) {
       const auto theirs = slice(round, rank);
-      if (rank != own)
-        copy_bytes(stepper_.outbox(total) + (rank * width), theirs.data(), theirs.size());
+      if (rank != own) copy_bytes(theirs, stepper_.outbox(total) + (rank * width));
     }
     step(pledge, waiter);
     const auto mine = slice(round, own);
@@ -177,10 +188,10 @@ void HostEngine::all_reduce_in_slices(const Call& call, const Pledge& pledge, Wa
       inputs_[rank] = rank == own ? mine.data() : inbox + (own * width);
       if (rank == own || round == 0) continue;
       const auto finished = slice(round - 1, rank);
-      copy_bytes(finished.data(), inbox + (rank * width), finished.size());
+      copy_bytes({inbox + (rank * width), finished.size()}, finished.data());
     }
-    reduce_inputs(call, mine);
-    copy_bytes(stepper_.outbox(total) + (own * width), mine.data(), mine.size());
+    reduce_inputs(call, mine, nullptr);
+    copy_bytes(mine, stepper_.outbox(total) + (own * width));
   }
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/copy.hpp"
+
 namespace instep::detail {
 
 struct alignas(apart) RingLink::Consumed {
@@ -68,8 +70,8 @@ bool RingLink::try_send(const Parcel& parcel) {
     if (!has_room_until(end)) return false;
   }
   // The slot's first line comes last and in one go, since the reader is polling it.
-  std::ranges::copy(std::as_bytes(std::span(parcel.note)), body + parcel.payload.size());
-  std::ranges::copy(parcel.payload, body);
+  kernels::copy_bytes(std::as_bytes(std::span(parcel.note)), body + parcel.payload.size());
+  kernels::copy_bytes(parcel.payload, body);
   Slot& slot = out_.slot(written_);
   slot.frame = parcel.frame;
   slot.stamp.store(end.slots, std::memory_order_release);  // Publishes the frame and its body.

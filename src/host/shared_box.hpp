@@ -30,7 +30,11 @@ class SharedBox {
     size_.store(bytes.size(), std::memory_order_release);
     for (std::size_t first = 0; first < bytes.size(); first += word_bytes) {
       std::uint64_t word = 0;
-      std::memcpy(&word, bytes.data() + first, std::min(word_bytes, bytes.size() - first));
+      if (first + word_bytes <= bytes.size()) {
+        std::memcpy(&word, bytes.data() + first, word_bytes);  // A fixed size compiles to a load.
+      } else {
+        bytes.copy(reinterpret_cast<char*>(&word), word_bytes, first);
+      }
       words_[first / word_bytes].store(word, std::memory_order_release);
     }
     version_.store(version + 2, std::memory_order_release);  // Publishes the words.

@@ -31,6 +31,7 @@ Pledge Stepper::exchange(const Pledge& pledge, Waiter& waiter, const Ranks& need
   if (!all_posted()) waiter.wait(bell, all_posted, [&] { return needed; });
   // Sleepers are woken by a rank that finds the step complete, not by each that arrives.
   bell.ring();
+  os::prepare_to_write(&signal(party_.seat, step + 1));  // Everybody has finished reading it.
   return merged;
 }
 

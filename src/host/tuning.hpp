@@ -39,6 +39,9 @@ inline constexpr std::size_t network_chunk = 4 * MiB;
 
 /// From here on, an all-reduce of more than two ranks gives each rank a slice to reduce.
 inline constexpr std::size_t sliced_all_reduce_from = 16 * KiB;
+/// From here on, a call's data is taken not to fit the cache: inputs are fetched ahead, and outputs
+/// are written past it.
+inline constexpr std::size_t beyond_cache_from = 16 * MiB;
 /// Up to here, a message is sent without waiting for its receive.
 inline constexpr std::size_t eager_message = 16 * KiB;
 

@@ -17,6 +17,8 @@ struct Reduction {
   DType dtype;
   Op op;
   int divisor;  ///< What Op::average divides the sum by.
+  /// Memory of the inputs' size that is needed next, to be fetched meanwhile; or null.
+  const std::byte* ahead = nullptr;
 };
 
 struct Kernels {
@@ -25,6 +27,8 @@ struct Kernels {
   /// Between float16 or bfloat16 and float32. Narrowing rounds to the nearest, ties to even.
   void (*widen)(float* output, const std::byte* input, std::size_t count, DType dtype);
   void (*narrow)(std::byte* output, const float* input, std::size_t count, DType dtype);
+  /// For an output too large for the cache: it is written without first being read.
+  void (*copy_past_cache)(std::byte* output, const std::byte* input, std::size_t bytes);
 };
 
 bool is_defined(Op op, DType dtype);

@@ -46,4 +46,13 @@ inline void relax() {
 #endif
 }
 
+/// Starts to take a cache line from the other cores, so that a later store finds it here.
+inline void prepare_to_write(const void* address) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));  // A no-op on old CPUs.
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 }  // namespace instep::os

@@ -4,6 +4,7 @@
 
 #include "call/routes.hpp"
 #include "instep/detail/access.hpp"
+#include "kernels/copy.hpp"
 
 namespace instep::detail {
 namespace {
@@ -64,7 +65,7 @@ class Batches {
   Buffer packed(std::size_t round) {
     const Buffer buffer = room(round);
     for (std::byte* to = buffer.data; const auto& segment : copied(round)) {
-      to = std::ranges::copy(segment, to).out;
+      to = kernels::copy_bytes(segment, to);
     }
     return buffer;
   }

@@ -1,0 +1,81 @@
+"""Building the torch adapter on the user's machine."""
+
+import sys
+
+import pytest
+import torch
+
+import instep
+from harness import command, run
+from instep import _adapter
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("INSTEP_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def slow_compiler(tmp_path):
+    """Takes two seconds to copy the adapter that the real compiler built, and logs each run."""
+    script = tmp_path / "compiler"
+    script.write_text(
+        f'#!/bin/sh\necho run >> {tmp_path}/runs\nsleep 2\nwhile [ "$1" != -o ]; do shift; done\n'
+        f'cp {_adapter.build()} "$2"\n'
+    )
+    script.chmod(0o755)
+    return script
+
+
+def test_ranks_compile_once_and_no_timeout_runs_meanwhile(slow_compiler, tmp_path, hosts):
+    def job():
+        instep.init(timeout=1.5)
+        return instep.combine(1)
+
+    env = {"CXX": str(slow_compiler), "INSTEP_CACHE_DIR": str(tmp_path / "cache")}
+    assert run(job, 3, backend=None, hosts=hosts, env=env) == [3] * 3
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_another_torch_gets_another_adapter(slow_compiler, cache, monkeypatch):
+    monkeypatch.setenv("CXX", str(slow_compiler))
+    first = _adapter.build()
+    monkeypatch.setattr(torch.__config__, "show", lambda: "Build settings: other")
+    assert _adapter.build() != first
+    assert len(list(cache.glob("*.so"))) == 2
+
+
+def test_workflows_on_one_host_need_no_compiler(cache):
+    assert run(instep.combine, 2, 1, backend="gloo", env={"CXX": "no-such-compiler"}) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("compiler", "advice"), [("no-such-compiler", "Install g\\+\\+"), ("false", "did not compile")]
+)
+def test_without_a_working_compiler_the_error_says_what_to_do(compiler, advice, cache, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.raises(instep.Error, match=advice):
+        _adapter.build()
+    assert not list(cache.glob("*.so"))
+
+
+def test_a_cache_that_cannot_be_written(cache):
+    cache.write_text("a file is in the way")
+    with pytest.raises(instep.Error, match="set INSTEP_CACHE_DIR"):
+        _adapter.build()
+
+
+def test_an_unsupported_torch(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.6.0+cpu")
+    with pytest.raises(instep.Error, match=r"supports torch 2\.9 to .*this is torch 2\.6\.0"):
+        _adapter.build()
+
+
+def test_doctor_reports_what_it_found_or_what_failed(tmp_path):
+    doctor = sys.executable, "-m", "instep", "doctor"
+    shown = command(*doctor).stdout
+    assert str(_adapter.build()) in shown and "an all-reduce works" in shown
+    broken = {"INSTEP_CACHE_DIR": str(tmp_path), "CXX": "no-such-compiler"}
+    failed = command(*doctor, env=broken, check=False)
+    assert failed.returncode == 1 and "FAILED" in failed.stdout
