@@ -21,7 +21,7 @@ py::bytearray from_tensor(py::handle tensor, int size) {
   return indices_from([&] { return Function(view.as<std::int64_t>(), size); });
 }
 
-void bind_assembly(py::module_& module) {
+void bind_assembly(const py::module_& module) {
   py::class_<Assembly>(module, "Assembly")
       .def(py::init<std::size_t>())
       .def("add_volume", &Assembly::add_volume)

@@ -47,6 +47,10 @@ class Loader:
     Making one is collective; iterating it is local. Other keyword arguments go to DataLoader.
     """
 
+    _start: _Pass
+    """Where every iteration of this epoch begins, so that a peek uses nothing up."""
+    _latest: _Pass
+
     def __init__(
         self,
         dataset: Any,
@@ -140,7 +144,7 @@ class Loader:
             return torch.where(torch.zeros_like(loss_sum, dtype=torch.bool), loss_sum, 0.0)
         if learned and isinstance(count, Tensor):  # The quotient rule; the value stays.
             loss_sum = loss_sum - (count - count.detach()) * (total_loss / total_count)
-        return loss_sum * (team.size / total_count)
+        return loss_sum.mul(team.size / total_count)
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the batches that it has yielded. Local, and alike on all ranks."""
@@ -179,7 +183,6 @@ class Loader:
 
     def _begin(self, epoch: int) -> None:
         self._epoch = epoch
-        # Every iteration of this epoch begins at `_start`, so that a peek uses nothing up.
         self._start = self._latest = _Pass(0, [])
 
     def _settings(self) -> dict[str, Any]:

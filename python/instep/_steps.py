@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import dataclasses
+import functools
 import random
 import zlib
 from collections.abc import Iterator, Sequence
@@ -97,7 +99,8 @@ def spread_keys(
     return order, ranks
 
 
-class Steps(NamedTuple):
+@dataclasses.dataclass
+class Steps:
     order: Tensor
     ranks: Tensor | None
     """Each sample's rank; without it each batch is split evenly."""
@@ -114,8 +117,9 @@ class Steps(NamedTuple):
             share = batch[self.ranks[span] == self.rank]
         if len(share):
             return Step(share.tolist(), len(share) * self.size / len(batch))
-        return Step(self._stand_ins(), 0.0)
+        return Step(self._stand_ins, 0.0)
 
+    @functools.cached_property
     def _stand_ins(self) -> list[int]:
         """Two, since BatchNorm refuses one; of this rank's own keys if it has any."""
         own = self.order if self.ranks is None else self.order[self.ranks == self.rank]

@@ -1,7 +1,6 @@
 """Lets ranks that work on their own for long learn early that the work is in vain."""
 
 import time
-from types import TracebackType
 
 from instep import _core
 from instep._errors import PeerLostError
@@ -24,12 +23,7 @@ class Watch:
     def __enter__(self) -> "Watch":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
         if isinstance(error, Exception) and not isinstance(error, PeerLostError):
             self._failures.add(1)
 

@@ -52,8 +52,11 @@ TEST(Shard, KeepsKeysTogetherAndBalancesByCount) {
 TEST(Shard, SharesByKeyDifferByAtMostTheLargestKey) {
   Indices keys = detail::shuffled(1000, 1, 0);
   std::map<std::int64_t, std::size_t> counts;
-  for (std::int64_t& key : keys) ++counts[key = key * key % 97];
-  const auto largest = std::ranges::max(counts, {}, [](const auto& of) { return of.second; });
+  std::size_t largest = 0;
+  for (std::int64_t& key : keys) {
+    key = key * key % 97;
+    largest = std::max(largest, ++counts[key]);
+  }
   for (int size = 1; size < 9; ++size) {
     Indices all;
     std::vector<std::size_t> lengths;
@@ -68,7 +71,7 @@ TEST(Shard, SharesByKeyDifferByAtMostTheLargestKey) {
     }
     std::ranges::sort(all);
     EXPECT_EQ(all, up_to(1000));
-    EXPECT_LE(std::ranges::max(lengths) - std::ranges::min(lengths), largest.second);
+    EXPECT_LE(std::ranges::max(lengths) - std::ranges::min(lengths), largest);
   }
 }
 
