@@ -22,6 +22,8 @@ constexpr std::size_t few_ids = 12;
 constexpr int most_bucket_bits = 11;
 /// Up to this many bits for each id, a bitmap is smaller than the ids, and beats splitting them.
 constexpr std::uint64_t most_bits_per_id = 16;
+/// A larger bitmap would not stay in the cache.
+constexpr std::uint64_t most_bits = std::uint64_t{1} << 24U;
 constexpr std::size_t word_bits = 64;
 
 /// Offsets are unsigned, so that they span the whole of int64.
@@ -52,7 +54,7 @@ class Placer {
     if (ids.size() <= few_ids) return compare(ids, places);
     const Range range(ids);
     const std::uint64_t width = range.offset(range.high);
-    if (width / most_bits_per_id < ids.size()) return mark(ids, range, places);
+    if (width < std::min(most_bits, most_bits_per_id * ids.size())) return mark(ids, range, places);
 
     const int bits = std::min(most_bucket_bits, static_cast<int>(std::bit_width(ids.size())));
     const int shift = static_cast<int>(std::bit_width(width)) - bits;
@@ -179,7 +181,9 @@ std::size_t place_ids(Ids ids, Places places) {
 }
 
 std::string unexpected_ids(Ids ids, std::size_t distinct, std::size_t expected) {
-  const auto is_stray = [&](std::int64_t id) { return static_cast<std::size_t>(id) >= expected; };
+  const auto is_stray = [&](std::int64_t id) {
+    return id < 0 || std::cmp_greater_equal(id, expected);
+  };
   if (distinct == expected && std::ranges::none_of(ids, is_stray)) return "";
 
   std::vector<std::int64_t> sorted(ids.begin(), ids.end());

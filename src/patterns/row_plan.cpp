@@ -92,12 +92,14 @@ void RowPlan::learn_shares(const Request& request) {
 
 std::string RowPlan::order_by(std::span<const std::int64_t> ids,
                               std::optional<std::size_t> expect) {
-  const os::Scratch<std::int64_t> all(count_);
-  join(ids, by_rank(Buffer(all.span()), 1));
   places_ = os::Scratch<std::int64_t>(count_);
-  count_ = place_ids(all.span(), places_.span());
+  // The places overwrite the ids, unless those may have to be named.
+  const os::Scratch<std::int64_t> kept(expect ? count_ : 0);
+  const std::span<std::int64_t> all = expect ? kept.span() : places_.span();
+  join(ids, by_rank(Buffer(all), 1));
+  count_ = place_ids(all, places_.span());
   if (!expect) return "";
-  std::string problem = receives() ? unexpected_ids(all.span(), count_, *expect) : "";
+  std::string problem = receives() ? unexpected_ids(all, count_, *expect) : "";
   if (!root_) return problem;
   const Route route{Operation::broadcast, *root_, options_};
   if (!receives()) return move_bytes(group_, route, {}).at(0);

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <map>
 #include <random>
@@ -144,7 +145,7 @@ TEST(TopK, EqualsSortingEachIdsHighestScore) {
     std::vector<Scored<std::int64_t>> sorted;
     sorted.reserve(highest.size());
     for (const auto& [id, score] : highest) sorted.push_back({score, id});
-    std::ranges::stable_sort(sorted, std::greater(), &Scored<std::int64_t>::score);
+    std::ranges::sort(sorted, {}, [](auto each) { return std::pair(-each.score, each.id); });
     run_ranks(3, [&](Group& group) {
       for (const std::size_t k : {0U, 3U, 700U, 10'000U}) {
         auto expected = sorted;
