@@ -49,7 +49,7 @@ std::size_t select_best(py::handle scores, py::handle ids, py::handle best_score
   return select(view, View(ids), View(best_scores), View(best_ids));
 }
 
-const Binder binder([](py::module_& module) {
+void bind(py::module_& module) {
   py::class_<RowPlan>(module, "RowPlan")
       .def(py::init(&plan_rows))
       .def_property_readonly("count", &RowPlan::count)
@@ -58,7 +58,9 @@ const Binder binder([](py::module_& module) {
       .def("gather", move_rows<&RowPlan::gather>)
       .def("pass_back", move_rows<&RowPlan::pass_back>);
   module.def("select_best", select_best);
-});
+}
+
+const Binder binder(&bind);
 
 }  // namespace
 }  // namespace instep::python
