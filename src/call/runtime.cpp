@@ -6,7 +6,8 @@ namespace instep::detail {
 namespace {
 
 std::atomic<Runtime*>& current() {
-  static std::atomic<Runtime*> instance{new Runtime};  // Never destroyed: threads outlive main().
+  static auto* const plain = new Runtime;  // Never destroyed: threads outlive main().
+  static std::atomic<Runtime*> instance{plain};
   return instance;
 }
 
@@ -14,9 +15,6 @@ std::atomic<Runtime*>& current() {
 
 // Release and acquire, so that a thread that sees the pointer sees the object.
 Runtime& runtime() { return *current().load(std::memory_order_acquire); }
-void set_runtime(Runtime& embedding) {
-  [[maybe_unused]] static Runtime* const plain = &runtime();  // A thread may still be inside it.
-  current().store(&embedding, std::memory_order_release);
-}
+void set_runtime(Runtime& embedding) { current().store(&embedding, std::memory_order_release); }
 
 }  // namespace instep::detail

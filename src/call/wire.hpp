@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
+
 #include <optional>
 #include <string>
 #include <string_view>
@@ -42,8 +42,7 @@ bool take(std::string_view& bytes, T& value) {
     return taken;
   } else if constexpr (Scalar<T>) {
     if (bytes.size() < sizeof value) return false;
-    std::memcpy(&value, bytes.data(), sizeof value);
-    bytes.remove_prefix(sizeof value);
+    bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(&value), sizeof value));
     return true;
   } else {
     std::uint32_t count = 0;

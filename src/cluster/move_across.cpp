@@ -90,6 +90,7 @@ class Mover {
     for (const Pledge& size : sizes) total += size.longest;
     const auto arrived = room_in(leaders_.buffers().inbound, total);
     std::vector<std::span<std::byte>> receives;
+    receives.reserve(sizes.size());
     for (std::size_t first = 0; const Pledge& size : sizes) {
       receives.push_back(arrived.subspan(std::exchange(first, first + size.longest), size.longest));
     }

@@ -114,7 +114,9 @@ std::optional<Deadlock> find_deadlock(Survey survey, std::uint64_t process) {
       deadlock.cycle.push_back(survey.at(member).identity.job_rank);
     }
   }
-  std::ranges::stable_sort(deadlock.stuck, {}, [](const Report& r) { return r.identity.job_rank; });
+  std::ranges::sort(deadlock.stuck, {}, [](const Report& report) {
+    return std::pair(report.identity.job_rank, report.identity.process);
+  });
   std::ranges::sort(deadlock.cycle);
   return deadlock;
 }

@@ -114,13 +114,14 @@ void Core::fail(Failure failure) {
   conclude(roster(), failure).raise();
 }
 
-void Core::abort(const std::string& how) {
+void Core::abort(const std::string& how) const {
   if (!is_inherited()) abandon(roster(), how);
 }
 
 void Core::close(const std::string& error) {
   if (is_inherited()) return;
-  if (const auto task = queue_.unfinished(); task && error.empty()) {
+  const bool in_callback = Participant::on_own_thread();  // Which cannot wait for itself.
+  if (const auto task = queue_.unfinished(); task && error.empty() && !in_callback) {
     try {
       queue_.wait(*task, no_timeout);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its Work holds the error.
@@ -129,6 +130,7 @@ void Core::close(const std::string& error) {
   // Calls that are still waiting see this rank among the departed, and end.
   roster().leave(error.empty() ? "left the group: it closed the group, or its program ended"
                                : "ended with " + error);
+  if (in_callback) return;
   mailbox_.stop();
   queue_.stop();
 }

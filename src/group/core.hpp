@@ -50,7 +50,7 @@ class Core : public std::enable_shared_from_this<Core> {
   /// Ends the group on every rank from its next collective on, and throws the cause.
   [[noreturn]] void fail(Failure failure);
   /// `how` completes a sentence about this rank, for the others' errors.
-  void abort(const std::string& how);
+  void abort(const std::string& how) const;
   /// Finishes the queued collectives unless `error` ended the program, then leaves.
   void close(const std::string& error);
 

@@ -48,6 +48,6 @@ inline constexpr std::size_t eager_message = 16 * KiB;
 // A wait spins (unless ranks outnumber cores), then yields, then sleeps from tick to tick.
 inline constexpr int spins = 512;
 inline constexpr std::chrono::microseconds yield_time{500};
-inline constexpr std::chrono::milliseconds tick{20};
+inline constexpr std::chrono::milliseconds tick{40};
 
 }  // namespace instep::detail::tuning

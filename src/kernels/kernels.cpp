@@ -30,7 +30,7 @@ bool is_defined(Op op, DType dtype) {
 
 std::vector<const Kernels*> available() {
   std::vector<const Kernels*> found;
-#if defined(__x86_64__)
+#ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     found.push_back(&avx512);

@@ -5,14 +5,14 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(__F16C__)
+#ifdef __F16C__
 #include <immintrin.h>
 #endif
 
 #include "kernels/kernels.hpp"
 
 // An output may be the same memory as an input, element for element, which is safe to vectorise.
-#if defined(__clang__)
+#ifdef __clang__
 #define INSTEP_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #else
 #define INSTEP_INDEPENDENT _Pragma("GCC ivdep")
@@ -67,7 +67,7 @@ void widen(float* output, const std::byte* input, size_t count, DType dtype) {
   if (dtype == DType::bfloat16) {
     for (; i < count; ++i) output[i] = float_of(static_cast<uint32_t>(narrow[i]) << 16U);
   }
-#if defined(__F16C__)
+#ifdef __F16C__
   for (; i + 8 <= count; i += 8) {
     const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(narrow + i));
     _mm256_storeu_ps(output + i, _mm256_cvtph_ps(halves));
@@ -82,7 +82,7 @@ void narrow(std::byte* output, const float* input, size_t count, DType dtype) {
   if (dtype == DType::bfloat16) {
     for (; i < count; ++i) narrowed[i] = to_bfloat(input[i]);
   }
-#if defined(__F16C__)
+#ifdef __F16C__
   for (; i + 8 <= count; i += 8) {
     const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(input + i), _MM_FROUND_TO_NEAREST_INT);
     _mm_storeu_si128(reinterpret_cast<__m128i*>(narrowed + i), halves);
@@ -244,12 +244,12 @@ void reduce(const Reduction& job) {
 
 void copy_past_cache(std::byte* output, const std::byte* input, size_t bytes) {
   size_t done = 0;
-#if defined(__AVX2__)
+#ifdef __AVX2__
   if (bytes >= line_bytes) {
     done = -reinterpret_cast<std::uintptr_t>(output) % line_bytes;
     std::memcpy(output, input, done);
   }
-  for (; done + sizeof(__m256i) <= bytes; done += sizeof(__m256i)) {
+  for (; bytes >= line_bytes && done + sizeof(__m256i) <= bytes; done += sizeof(__m256i)) {
     _mm256_stream_si256(reinterpret_cast<__m256i*>(output + done),
                         _mm256_loadu_si256(reinterpret_cast<const __m256i*>(input + done)));
   }

@@ -39,7 +39,7 @@ class Doorbell {
 
 /// Tells the CPU that this thread is polling.
 inline void relax() {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
   asm volatile("yield");
@@ -48,7 +48,7 @@ inline void relax() {
 
 /// Starts to take a cache line from the other cores, so that a later store finds it here.
 inline void prepare_to_write(const void* address) {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));  // A no-op on old CPUs.
 #else
   __builtin_prefetch(address, 1);

@@ -22,8 +22,8 @@ Resolved resolve(const std::string& host, int port, int flags = 0) {
   wanted.ai_flags = flags;
   wanted.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &wanted, &found);
-  return {found, ::freeaddrinfo};
+  const int error = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &wanted, &found);
+  return {error == 0 ? found : nullptr, ::freeaddrinfo};
 }
 
 Resolved numeric(const std::string& address, int port) {
@@ -95,7 +95,7 @@ std::optional<std::string> address_of_interface(const std::string& name) {
   ifaddrs* first = nullptr;
   if (::getifaddrs(&first) != 0) return std::nullopt;
   const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(first, ::freeifaddrs);
-  for (const int family : {AF_INET, AF_INET6}) {
+  for (const sa_family_t family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
       if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != family) continue;
       const bool outward = (each->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP;

@@ -1,6 +1,7 @@
 // Groups' lives and sizes.
 #include <gmock/gmock.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 
 #include <filesystem>
 
@@ -97,6 +98,27 @@ TEST(Huge, CallsOfMoreThan4GiB) {
     if (group.rank() == 1) group.receive(values, 0);
     EXPECT_EQ(values.back(), 8);
   });
+}
+
+TEST(ProcessHandle, KnowsAStopFromADeathWithAndWithoutAPidfd) {
+  for (const bool has_pidfd : {true, false}) {
+    const pid_t child = ::fork();
+    while (child == 0) ::pause();
+    const os::ProcessHandle process(child, has_pidfd ? os::open_pidfd(child) : os::Fd());
+    const auto deliver = [&](int signal) {
+      siginfo_t ignored{};
+      ::kill(child, signal);
+      ::waitid(P_PID, static_cast<id_t>(child), &ignored,
+               (signal == SIGSTOP ? WSTOPPED : WEXITED) | WNOWAIT);
+    };
+    deliver(SIGSTOP);
+    EXPECT_TRUE(process.stopped() && !process.ended());
+    deliver(SIGKILL);
+    EXPECT_TRUE(process.ended());
+    EXPECT_EQ(process.how_it_ended(), "was killed by SIGKILL");
+    ::waitpid(child, nullptr, 0);
+    EXPECT_TRUE(process.ended());
+  }
 }
 
 TEST(Launcher, ASlurmBatchScriptIsOneProcessButSrunIsMany) {

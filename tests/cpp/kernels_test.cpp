@@ -153,6 +153,21 @@ TEST_P(EachInstructionSet, AnAverageOfHalvesDoesNotOverflow) {
             largest);
 }
 
+TEST_P(EachInstructionSet, CopiesPastTheCacheAtAnyAlignment) {
+  std::vector<std::uint8_t> source(300);
+  std::iota(source.begin(), source.end(), 1);
+  for (std::size_t offset = 0; offset < 64; ++offset) {
+    for (const std::size_t bytes : {1U, 33U, 63U, 64U, 299U}) {
+      std::vector<std::uint8_t> copy(400);
+      std::vector<std::uint8_t> expected = copy;
+      std::copy_n(source.data(), bytes, &expected[offset]);
+      GetParam()->copy_past_cache(reinterpret_cast<std::byte*>(&copy[offset]),
+                                  std::as_bytes(std::span(source)).data(), bytes);
+      ASSERT_EQ(copy, expected);
+    }
+  }
+}
+
 TEST_P(EachInstructionSet, CanBeForcedBySetting) {
   const Setting forced("INSTEP_KERNELS", GetParam()->name);
   EXPECT_EQ(&kernels::select(GetParam()->name), GetParam());

@@ -2,6 +2,8 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Before torch loads: ranks are forked, thread pools are not.
 
+os.environ["OMPI_MCA_btl"] = "self,sm"  # Keeps mpirun off the network.
+
 import pytest
 from hypothesis import settings
 
