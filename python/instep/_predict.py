@@ -45,8 +45,8 @@ def predict(
         batches.append(_outputs.kept(output, len(ids)))
         first_with_layout.setdefault(_outputs.layout(batches[-1]), int(ids[0]))
 
-    options = dict(data_loader_args, batch_size=batch_size, model=model, eval=eval)
-    predict_share(team, "predict", fn, dataset, None, keep, progress=progress, **options)
+    data_loader_args.update(batch_size=batch_size, model=model, eval=eval)
+    predict_share(team, "predict", fn, dataset, None, keep, progress=progress, **data_loader_args)
     _require_one_layout(team.all_gather("predict", first_with_layout))
     if team.size > 1:
         # Shares are consecutive runs of the dataset, so rank order is dataset order.
