@@ -39,7 +39,7 @@ void bind_assembly(const py::module_& module) {
       });
 }
 
-const Binder binder([](py::module_& module) {
+void bind(py::module_& module) {
   module.def("shard", [](std::int64_t count, int rank, int size) {
     return indices_from([&] { return shard(count, rank, size); });
   });
@@ -49,7 +49,9 @@ const Binder binder([](py::module_& module) {
   module.def("ranks_by_key", from_tensor<detail::ranks_by_key>);
   module.def("interleaved", from_tensor<detail::interleaved>);
   bind_assembly(module);
-});
+}
+
+const Binder binder(bind);
 
 }  // namespace
 }  // namespace instep::python

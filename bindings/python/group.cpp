@@ -166,7 +166,7 @@ void bind_counters(py::module_& module) {
       .def("cancel", &detail::WorkQueue::cancel, released);
 }
 
-const Binder binder([](py::module_& module) {
+void bind(py::module_& module) {
   py::class_<Pending>(module, "Pending").def("done", &Pending::done).def("wait", &Pending::wait);
   py::class_<Group> group(module, "Group");
   group.def_property_readonly("rank", &Group::rank)
@@ -194,7 +194,9 @@ const Binder binder([](py::module_& module) {
   module.def("set_timeout", [](std::optional<double> seconds) {
     job_timeout = seconds ? std::optional(timeout_of(*seconds)) : std::nullopt;
   });
-});
+}
+
+const Binder binder(bind);
 
 }  // namespace
 

@@ -72,7 +72,7 @@ py::dict status_of(const detail::Report& report) {
                   "seconds"_a = report.seconds_since_call);
 }
 
-const Binder binder([](py::module_& module) {
+void bind(py::module_& module) {
   py::class_<detail::Launch>(module, "Launch")
       .def_property_readonly("rank", [](const detail::Launch& self) { return self.position.rank; })
       .def_property_readonly("size", [](const detail::Launch& self) { return self.position.size; })
@@ -98,7 +98,9 @@ const Binder binder([](py::module_& module) {
              [] { return kernels::select(detail::Settings::from_environment().kernels).name; });
   module.def("is_stopped", [](int pid) { return os::ProcessHandle(pid, {}).stopped(); });
   module.attr("PROTOCOL_VERSION") = detail::protocol_version;
-});
+}
+
+const Binder binder(bind);
 
 }  // namespace
 }  // namespace instep::python

@@ -3,7 +3,8 @@
 # First, because torch may import instep's backend while it loads (INSTEP_REPLACE_GLOO).
 import torch as _torch  # noqa: F401
 
-from instep import _backend
+from instep import _backend, active, federated
+from instep._assemble import assemble
 from instep._combine import combine
 from instep._errors import (
     DeadlockError,
@@ -13,30 +14,46 @@ from instep._errors import (
     RemoteError,
     TimeoutError,
 )
+from instep._global_step import global_step
 from instep._job import init, rank, world_size
+from instep._loader import Loader
+from instep._predict import predict
+from instep._prepare import prepare
+from instep._rows import all_gather_rows, gather_rows
+from instep._sampler import ShardSampler
 from instep._spawn import spawn
+from instep._top_k import top_k
 from instep._values import all_gather, barrier, broadcast, gather, once, scatter
 
+__all__ = [
+    "DeadlockError",
+    "Error",
+    "Loader",
+    "MismatchError",
+    "PeerLostError",
+    "RemoteError",
+    "ShardSampler",
+    "TimeoutError",
+    "active",
+    "all_gather",
+    "all_gather_rows",
+    "assemble",
+    "barrier",
+    "broadcast",
+    "combine",
+    "federated",
+    "gather",
+    "gather_rows",
+    "global_step",
+    "init",
+    "once",
+    "predict",
+    "prepare",
+    "rank",
+    "scatter",
+    "spawn",
+    "top_k",
+    "world_size",
+]
+
 _backend.register()
-
-_PENDING = {
-    "gather_rows": "_rows",
-    "all_gather_rows": "_rows",
-    "top_k": "_top_k",
-    "global_step": "_global_step",
-    "ShardSampler": "_sampler",
-    "Loader": "_loader",
-    "prepare": "_prepare",
-    "predict": "_predict",
-    "assemble": "_assemble",
-}
-
-
-def __getattr__(name):
-    import importlib
-
-    if name in ("active", "federated"):
-        return importlib.import_module(f"instep.{name}")
-    if name in _PENDING:
-        return getattr(importlib.import_module(f"instep.{_PENDING[name]}"), name)
-    raise AttributeError(name)

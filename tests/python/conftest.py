@@ -2,7 +2,7 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Before torch loads: ranks are forked, thread pools are not.
 
-os.environ["OMPI_MCA_btl"] = "self,sm"  # Keeps mpirun off the network.
+os.environ.update(OMPI_MCA_btl="self,sm")  # Keeps mpirun off the network.
 
 import pytest
 from hypothesis import settings
