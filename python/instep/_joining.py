@@ -66,7 +66,7 @@ def _host_of(store: dist.Store) -> str:
 
 
 def _attach_gloo(group: _core.Group, store: dist.Store) -> None:
-    options = dist.ProcessGroupGloo._Options()
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [dist.ProcessGroupGloo.create_device(hostname=group.address)]
     options._timeout = _GLOO_CONNECT_TIMEOUT
     options._threads = 1

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -60,7 +61,7 @@ def size(count: float) -> str:
 
 def gloo_group() -> dist.ProcessGroup:
     """All ranks, on the real Gloo."""
-    group: dist.ProcessGroup = dist.new_group(backend="gloo")
+    group = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
     if group._get_backend(torch.device("cpu")).name() != "gloo":
         raise RuntimeError("unset INSTEP_REPLACE_GLOO to compare instep with Gloo")
     return group

@@ -34,8 +34,8 @@ def _large(gloo: dist.ProcessGroup) -> tuple[list[str], Table]:
     ranks, base = dist.get_world_size(), torch.arange(float(_ELEMENTS))
     value = {f"array{i}": (base + i + dist.get_rank()).numpy() for i in range(_ARRAYS)}
 
-    def on_gloo() -> list[Any] | None:
-        gathered = [None] * ranks if dist.get_rank() == 0 else None
+    def on_gloo() -> Any:
+        gathered: Any = [None] * ranks if dist.get_rank() == 0 else None
         dist.gather_object(value, gathered, group=gloo)
         return gathered
 
@@ -61,8 +61,8 @@ def _small(gloo: dist.ProcessGroup) -> list[str]:
     everyone = [{"rank": rank, "loss": rank / 7, "name": "epoch"} for rank in range(gloo.size())]
     value = everyone[gloo.rank()]
 
-    def on_gloo() -> list[Any]:
-        gathered = [None] * len(everyone)
+    def on_gloo() -> Any:
+        gathered: Any = [None] * len(everyone)
         dist.all_gather_object(gathered, value, group=gloo)
         return gathered
 
