@@ -1,0 +1,153 @@
+"""One call of the user's `train`."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (  # type: ignore[attr-defined]
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from instep.federated import _checks
+from instep.federated._strategies import Correction
+
+
+def derive_seed(*parts: int | str) -> int:
+    """32 bits, which every generator accepts."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "little")
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Afterwards torch's generators go on where they were."""
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators += torch.cuda.default_generators
+    states = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+class _Corrector:
+    """Applies a strategy's correction once before each step of any torch optimiser."""
+
+    def __init__(self, correction: Correction, parameters: list[Tensor]) -> None:
+        self._correction = correction
+        self._parameters = parameters
+        self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._depth = 0  # One optimiser's step may call another's.
+        self._by_hand = False
+        self.was_used = False
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+        ):
+            yield
+
+    def by_hand(self) -> None:
+        self._by_hand = True
+        self._correct(self._parameters)
+
+    def _correct(self, parameters: Iterable[Tensor]) -> None:
+        with torch.no_grad():
+            for parameter in parameters:
+                index = self._indices.get(id(parameter))
+                if index is None or not parameter.requires_grad:
+                    continue
+                gradient = parameter.grad
+                if gradient is None or gradient.is_sparse:
+                    dense = torch.zeros_like(parameter)
+                    parameter.grad = gradient = dense if gradient is None else dense.add_(gradient)
+                self._correction.correct(index, parameter, gradient)
+                self.was_used = True
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        if self._depth > 1 or self._by_hand:
+            return None
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return self._correct(parameters)
+
+        def corrected_closure() -> Any:
+            loss = closure()
+            self._correct(parameters)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], corrected_closure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": corrected_closure}
+
+    def _after_step(self, *_: Any) -> None:
+        self._depth -= 1
+
+
+class Client:
+    """Whom `train` is to train as."""
+
+    def __init__(self, id: int, round: int, seed: int) -> None:
+        self.id = id
+        self.round = round
+        """In `asynchronous`, how often this client has trained before."""
+        self.seed = seed
+        """For generators of your own. It depends on the run's seed, `round` and `id` alone."""
+        self._corrector: _Corrector | None = None
+
+    def __repr__(self) -> str:
+        return f"Client(id={self.id}, round={self.round})"
+
+    def correct_gradients(self) -> None:
+        """Adds the strategy's term, if it has one, to the gradients.
+
+        A torch optimiser gets it unasked. Without one, call this after each backward pass.
+        """
+        if self._corrector:
+            self._corrector.by_hand()
+
+
+Train = Callable[[Any, Client], Any]
+
+
+class Trainer:
+    """Calls `train` so that no client's gradients or modes reach the next."""
+
+    def __init__(self, model: nn.Module, train: Train) -> None:
+        if not callable(train):
+            raise TypeError(f"train must be callable, not {type(train).__name__}")
+        self._model, self._train = model, train
+        self._modes = [(module, module.training) for module in model.modules()]
+
+    def run(
+        self, client: Client, parameters: list[Tensor], correction: Correction | None = None
+    ) -> float:
+        """Returns the client's weight."""
+        for module, training in self._modes:
+            if module.training != training:
+                module.training = training
+        for parameter in parameters:
+            parameter.grad = None
+        corrector = client._corrector = correction and _Corrector(correction, parameters)
+        with corrector.installed() if corrector else contextlib.nullcontext():
+            returned = self._train(self._model, client)
+        weight = _checks.number(f"the weight that train returns (client {client.id})", returned)
+        if corrector and weight > 0 and not corrector.was_used:
+            raise ValueError(
+                f"the strategy had no effect on client {client.id}, because no torch optimiser "
+                "stepped the model; call client.correct_gradients() after each backward pass, "
+                "or return the weight 0 if the client did not train"
+            )
+        return weight

@@ -1,0 +1,233 @@
+"""Federated learning in step."""
+
+import dataclasses
+import math
+import os
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from instep import _core
+from instep._lookup import Group, team_of
+from instep._progress import Progress
+from instep._team import Team
+from instep.federated import _checks
+from instep.federated._checkpoint import Checkpoint
+from instep.federated._client import Client, Train, Trainer, derive_seed, seeded
+from instep.federated._state import independent_state
+from instep.federated._strategies import FedAvg, Strategy
+
+_NAME = "rounds"
+_LABEL = f"{_NAME}()"
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    number: int
+    clients: list[int]
+    """All that were chosen, in order of id."""
+    rejected: list[int]
+    """Those of them that were left out for NaN or infinity."""
+    weight: float
+    """The sum of the others' weights."""
+
+
+class _Outcome(NamedTuple):
+    weight: float
+    rejected: bool
+
+
+def rounds(
+    model: nn.Module,
+    train: Train,
+    *,
+    rounds: int,
+    clients: int | None = None,
+    strategy: Strategy | None = None,
+    fraction: float = 1.0,
+    seed: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    group: Group = None,
+) -> Iterator[Round]:
+    """Runs `train(model, client)` for each round's clients, and yields with the new global model.
+
+    With a count of `clients` any rank may run any client; without, each rank is one client.
+    """
+    team = team_of(group)
+    with team.together(_NAME) as call:
+        count = _checks.integer("rounds", rounds, 0)
+        run = _Run(team, model, train, clients, strategy, fraction, seed)
+        if not isinstance(checkpoint, (str, os.PathLike, type(None))):
+            raise TypeError(f"checkpoint must be a folder's path, not {type(checkpoint).__name__}")
+        call.terms.update(
+            run.settings,
+            rounds=count,
+            simulated=run.simulated,
+            strategy=run.strategy,
+            checkpoint=checkpoint is not None,
+        )
+    first = run.start(None if checkpoint is None else Path(checkpoint), count)
+    return run.play(range(first, count), progress)
+
+
+class _Run:
+    def __init__(
+        self,
+        team: Team,
+        model: nn.Module,
+        train: Train,
+        clients: int | None,
+        strategy: Strategy | None,
+        fraction: float,
+        seed: int,
+    ) -> None:
+        self.team = team
+        self.state = independent_state(model)
+        self.trainer = Trainer(model, train)
+        self.simulated = clients is not None
+        self.clients = team.size if clients is None else _checks.integer("clients", clients, 1)
+        self.strategy = FedAvg() if strategy is None else strategy
+        if not isinstance(self.strategy, Strategy):
+            raise TypeError(f"strategy must be a Strategy such as FedAdam(), not {strategy!r}")
+        fraction = _checks.number("fraction", fraction, positive=True, most=1)
+        self.per_round = max(1, round(fraction * self.clients))
+        self.seed = _checks.integer("seed", seed)
+        self.settings = {
+            "clients": self.clients,
+            "fraction": fraction,
+            "seed": self.seed,
+            "strategy": type(self.strategy).__name__,
+        }
+        self.checkpoint: Checkpoint | None = None
+        self.current = self.state.empty()
+        self.sum = self.state.empty()
+
+    def start(self, folder: Path | None, rounds: int) -> int:
+        """Gives every rank the first global model, and returns the first round's number."""
+        team, first = self.team, 0
+        self.state.require_same(team, _NAME)
+        with team.together(_NAME):
+            if folder is not None and team.rank == 0:
+                self.checkpoint = Checkpoint(folder, self.state, self.strategy, self.settings)
+                first = self.checkpoint.restore(rounds)
+        self.state.copy_from_root(team, _NAME)
+        self.state.read(self.current)
+        return int(team.broadcast(_NAME, first))
+
+    def play(self, numbers: range, progress: bool) -> Iterator[Round]:
+        with Progress(self.team, _NAME, len(numbers) * self.per_round, progress) as bar:
+            for number in numbers:
+                yield self._round(number, bar)
+
+    def _round(self, number: int, bar: Progress) -> Round:
+        chooser = random.Random(derive_seed(self.seed, number, "choice"))
+        chosen = sorted(chooser.sample(range(self.clients), self.per_round))
+        outcomes, reports = self._train_clients(number, chosen, bar)
+        rejected = [client for client in chosen if outcomes[client].rejected]
+        weight = math.fsum(each.weight for each in outcomes.values() if not each.rejected)
+        if weight == 0:
+            why = f"clients {rejected} had NaN or infinity, and any others" if rejected else "all"
+            raise ValueError(
+                f"round {number} has no usable update: {why} returned the weight 0. "
+                "The model is unchanged."
+            )
+        self._aggregate(number, weight, reports)
+        return Round(number, chosen, rejected, weight)
+
+    def _train_clients(
+        self, number: int, chosen: list[int], bar: Progress
+    ) -> tuple[dict[int, _Outcome], dict[int, Any]]:
+        """Leaves this rank's part in `sum`. Returns all outcomes and, on rank 0, the reports."""
+        team = self.team
+        instructions = self._instructions(number, chosen)
+        queue = _core.WorkQueue(team.core, len(chosen), 0, _LABEL) if self.simulated else None
+        own = [team.rank] if team.rank in chosen else []
+        outcomes: dict[int, _Outcome] = {}
+        reports: dict[int, Any] = {}
+        with team.together(_NAME) as training:
+            self.sum.zero_()
+            try:
+                for client in (chosen[i] for i in iter(queue.next, None)) if queue else own:
+                    outcomes[client] = self._train(number, client, instructions, reports)
+                    bar.advance()
+            except Exception:
+                if queue:
+                    queue.cancel()
+                raise
+            finally:
+                self.state.write(self.current)  # What stays if the round fails.
+            training.flag = bool(reports)
+        for theirs in team.all_gather(_NAME, outcomes):
+            outcomes.update(theirs)
+        if training.flag:
+            for theirs in team.gather(_NAME, reports) or []:
+                reports.update(theirs)
+        return outcomes, dict(sorted(reports.items()))
+
+    def _instructions(self, number: int, chosen: list[int]) -> dict[int, Any]:
+        team, given = self.team, {}
+        with team.together(_NAME, round=number) as call:
+            if team.rank == 0:
+                asked = ((client, self.strategy.instructions(client)) for client in chosen)
+                given = {client: each for client, each in asked if each is not None}
+            call.flag = bool(given)
+        if not call.flag:
+            return {}
+        if self.simulated:
+            return dict(team.broadcast(_NAME, given))
+        each_rank = [given.get(rank) for rank in range(team.size)] if team.rank == 0 else []
+        return {team.rank: team.move(_NAME, "scatter", 0, each_rank)[0]}
+
+    def _train(
+        self, number: int, id: int, instructions: dict[int, Any], reports: dict[int, Any]
+    ) -> _Outcome:
+        client = Client(id, number, derive_seed(self.seed, number, id))
+        self.state.write(self.current)
+        parameters = self.state.tensors()[: self.state.parameter_count]
+        with seeded(client.seed):
+            correction = self.strategy.correction(parameters, instructions.get(id))
+            weight = self.trainer.run(client, parameters, correction)
+        tensors = self.state.readable()
+        if _core.find_diverged(tensors, self.current) is not None:
+            return _Outcome(weight, rejected=True)
+        _core.accumulate(tensors, weight, self.sum)
+        if correction and weight > 0 and (report := correction.report()) is not None:
+            reports[id] = report
+        return _Outcome(weight, rejected=False)
+
+    def _aggregate(self, number: int, weight: float, reports: dict[int, Any]) -> None:
+        team = self.team
+        _core.sum_on_root(team.core, self.sum, _LABEL)
+        with team.together(_NAME):
+            if team.rank == 0:
+                try:
+                    self._update(number, self.sum.div_(weight), reports)
+                except Exception:
+                    self.state.write(self.current)
+                    raise
+                self.state.read(self.current)  # As rounded, which is what a checkpoint has.
+        team.core.broadcast(self.current, 0, _LABEL)
+        if team.rank != 0:
+            self.state.write(self.current)
+
+    def _update(self, number: int, mean: Tensor, reports: dict[int, Any]) -> None:
+        length = self.state.parameter_length
+        with seeded(derive_seed(self.seed, number, "server")):
+            self.strategy.collect(reports, self.clients)
+            new = self.strategy.update(self.current[:length], mean[:length])
+        if not isinstance(new, Tensor) or new.shape != (length,):
+            got = f"shape {list(new.shape)}" if isinstance(new, Tensor) else type(new).__name__
+            raise TypeError(f"strategy.update must return a vector of {length} numbers, not {got}")
+        mean[:length] = new.detach()
+        self.state.write(mean)
+        if (index := _core.find_diverged(self.state.readable(), self.current)) is not None:
+            raise ValueError(
+                f"{self.strategy} put NaN or infinity into {self.state.layout[index].name!r} in "
+                f"round {number}. The model is unchanged."
+            )
+        if self.checkpoint:
+            self.checkpoint.save(number + 1)

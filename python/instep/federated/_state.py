@@ -1,0 +1,155 @@
+"""A model's parameters and buffers, as the C++ arithmetic sees them."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from instep import _core
+from instep._team import Team
+
+_TYPES = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128, torch.bool),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+}
+
+
+class Slot(NamedTuple):
+    name: str
+    kind: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+Layout = Sequence[Slot]
+
+
+def difference(first: Layout, first_place: str, second: Layout, second_place: str) -> str:
+    """Names a tensor in which two unequal layouts differ."""
+    left, right = (
+        {name: f"a {kind} of {str(dtype)[6:]}{list(shape)}" for name, kind, dtype, shape in layout}
+        for layout in (first, second)
+    )
+    for name in (*left, *right):
+        one, other = left.get(name, "missing"), right.get(name, "missing")
+        if one != other:
+            return f"{name!r} is {one} {first_place}, but {other} {second_place}"
+    moved = next(one for one, other in zip(left, right, strict=True) if one != other)
+    return f"{moved!r} comes earlier {first_place} than {second_place}"
+
+
+def _contents(model: nn.Module) -> tuple[list[Slot], list[Tensor]]:
+    layout: list[Slot] = []
+    tensors: list[Tensor] = []
+    for kind, named in (("parameter", model.named_parameters()), ("buffer", model.named_buffers())):
+        for name, tensor in named:
+            if reason := _obstacle(tensor):
+                raise TypeError(f"the {kind} {name!r} cannot be averaged: it {reason}")
+            layout.append(Slot(name, kind, tensor.dtype, tuple(tensor.shape)))
+            tensors.append(tensor)
+    return layout, tensors
+
+
+def _obstacle(tensor: Tensor) -> str | None:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return "has no values yet"
+    if tensor.layout != torch.strided or hasattr(tensor, "device_mesh"):
+        return "is sparse or sharded"
+    return None if tensor.dtype in _TYPES else f"is of {tensor.dtype}"
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous()
+
+
+def _staged(tensors: list[Tensor]) -> list[Tensor]:
+    return [each if _is_plain(each) else each.detach().cpu().contiguous() for each in tensors]
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    for dimension, (extent, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        if stride == 0 and extent > 1:  # copy_ refuses an expanded tensor.
+            tensor, values = tensor.narrow(dimension, 0, 1), values.narrow(dimension, 0, 1)
+    tensor.copy_(values)
+
+
+class State:
+    """As a vector it is float64, with the parameters first. A tied tensor is in it once."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        self.model = model
+        self.layout, tensors = _contents(model)
+        lengths = [each.numel() * (2 if each.is_complex() else 1) for each in tensors]
+        self.parameter_count = sum(slot.kind == "parameter" for slot in self.layout)
+        self.parameter_length = sum(lengths[: self.parameter_count])
+        self.length = sum(lengths)
+        if self.length == 0:
+            raise ValueError("model has neither parameters nor buffers")
+
+    def tensors(self) -> list[Tensor]:
+        """Looked up each time, since a module may replace a buffer instead of writing to it."""
+        layout, tensors = _contents(self.model)
+        if layout != self.layout:
+            change = difference(self.layout, "at the start", layout, "now")
+            raise ValueError(f"the model's architecture has changed: {change}")
+        return tensors
+
+    def readable(self) -> list[Tensor]:
+        """The tensors, contiguous and on the CPU."""
+        return _staged(self.tensors())
+
+    @contextlib.contextmanager
+    def writable(self) -> Iterator[list[Tensor]]:
+        """Like readable(), and what the block writes to them reaches the model."""
+        tensors = self.tensors()
+        staged = _staged(tensors)
+        yield staged
+        for tensor, copy in zip(tensors, staged, strict=True):
+            if copy is not tensor:
+                _overwrite(tensor.detach(), copy)
+        torch.autograd.graph.increment_version(tensors)  # Autograd cannot see what C++ wrote.
+
+    def empty(self) -> Tensor:
+        return torch.empty(self.length, dtype=torch.float64, device="cpu")
+
+    def read(self, into: Tensor | None = None) -> Tensor:
+        vector = self.empty() if into is None else into
+        _core.read_flat(self.readable(), vector)
+        return vector
+
+    def write(self, vector: Tensor) -> None:
+        with self.writable() as tensors:
+            _core.write_flat(vector, tensors)
+
+    def assign(self, values: Sequence[Tensor]) -> None:
+        for tensor, value in zip(self.tensors(), values, strict=True):
+            _overwrite(tensor.detach(), value)
+
+    def require_same(self, team: Team, name: str) -> None:
+        """Collective."""
+        digest = hashlib.sha256(repr(self.layout).encode()).digest()
+        digests = team.core.move_bytes("all_gather", 0, f"{name}()", [digest])
+        if odd := [rank for rank, each in enumerate(digests) if each != digests[0]]:
+            layouts = team.all_gather(name, self.layout)
+            change = difference(layouts[0], "on rank 0", layouts[odd[0]], f"on rank {odd[0]}")
+            team.mismatch(f"the ranks' models differ in {name}(): {change}", odd)
+
+    def copy_from_root(self, team: Team, name: str) -> None:
+        """Collective."""
+        with self.writable() as tensors:
+            for tensor in tensors:
+                team.core.broadcast(tensor, 0, f"{name}()")
+
+
+def independent_state(model: nn.Module) -> State:
+    """For a model that each rank trains at its own pace."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise TypeError("model is wrapped in DDP, which ties the ranks together; pass model.module")
+    return State(model)

@@ -1,0 +1,173 @@
+"""How `rounds` turns the clients' mean into the next global model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep.federated import _checks
+
+
+class Correction:
+    """What a strategy adds to one client's training in one round."""
+
+    def correct(self, index: int, parameter: Tensor, gradient: Tensor) -> None:
+        """Changes the `gradient` of parameter number `index` in place, before a step."""
+
+    def report(self) -> Any:
+        """What Strategy.collect gets from this client."""
+        return None
+
+
+class Strategy:
+    """By itself this is FedAvg. All methods but `correction` run on rank 0 alone.
+
+    Public attributes that are numbers or strings are its settings, on which ranks must agree.
+    """
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint keeps: tensors, numbers and strings, in lists and dicts."""
+        state: dict[str, Any] = vars(self).setdefault("_state", {})
+        return state
+
+    def instructions(self, client: int) -> Any:
+        """What `correction` gets for this client in this round."""
+        return None
+
+    def correction(self, parameters: list[Tensor], instructions: Any) -> Correction | None:
+        """Called where a client is about to train; `parameters` hold the global values."""
+        return None
+
+    def collect(self, reports: dict[int, Any], clients: int) -> None:
+        """Takes the reports of this round's usable clients, by id. `clients` counts all."""
+
+    def update(self, parameters: Tensor, mean: Tensor) -> Tensor:
+        """The new global parameters, from the old ones and the clients' weighted mean.
+
+        All are float64 vectors, without the buffers. `mean` may be overwritten and returned.
+        """
+        return mean
+
+    def __repr__(self) -> str:
+        settings = [
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if not name.startswith("_") and isinstance(value, (int, float, str))
+        ]
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+
+class FedAvg(Strategy):
+    """The clients' weighted mean (McMahan et al., 2017)."""
+
+
+class _Proximal(Correction):
+    def __init__(self, parameters: list[Tensor], mu: float) -> None:
+        self._start = [parameter.detach().clone() for parameter in parameters]
+        self._mu = mu
+
+    def correct(self, index: int, parameter: Tensor, gradient: Tensor) -> None:
+        gradient.add_(parameter - self._start[index], alpha=self._mu)
+
+
+class FedProx(Strategy):
+    """Adds mu / 2 * |parameters - global|^2 to each client's loss (Li et al., 2020)."""
+
+    def __init__(self, mu: float = 0.01) -> None:
+        self.mu = _checks.number("mu", mu)
+
+    def correction(self, parameters: list[Tensor], instructions: Any) -> Correction:
+        return _Proximal(parameters, self.mu)
+
+
+class FedAvgM(Strategy):
+    """Momentum on the mean change (Hsu et al., 2019)."""
+
+    def __init__(self, lr: float = 1.0, momentum: float = 0.5) -> None:
+        self.lr = _checks.number("lr", lr, positive=True)
+        self.momentum = _checks.decay("momentum", momentum)
+
+    def update(self, parameters: Tensor, mean: Tensor) -> Tensor:
+        if not self.state:
+            self.state["velocity"] = torch.zeros_like(mean)
+        velocity = self.state["velocity"].mul_(self.momentum).add_(mean.sub_(parameters))
+        return torch.add(parameters, velocity, alpha=self.lr, out=mean)
+
+
+class FedAdam(Strategy):
+    """Adam on the mean change, without bias correction (Reddi et al., 2021)."""
+
+    def __init__(
+        self, lr: float = 0.03, beta1: float = 0.9, beta2: float = 0.99, tau: float = 1e-3
+    ) -> None:
+        self.lr = _checks.number("lr", lr, positive=True)
+        self.beta1 = _checks.decay("beta1", beta1)
+        self.beta2 = _checks.decay("beta2", beta2)
+        self.tau = _checks.number("tau", tau, positive=True)
+
+    def update(self, parameters: Tensor, mean: Tensor) -> Tensor:
+        if not self.state:
+            self.state.update(m=torch.zeros_like(mean), v=torch.full_like(mean, self.tau**2))
+        change = mean.sub_(parameters)
+        m = self.state["m"].lerp_(change, 1 - self.beta1)
+        v = self.state["v"].lerp_(change.square_(), 1 - self.beta2)
+        scale = torch.sqrt(v, out=mean).add_(self.tau)
+        return torch.addcdiv(parameters, m, scale, value=self.lr, out=mean)
+
+
+Controls = list[Tensor]
+
+
+class _Drift(Correction):
+    """The paper's (x - y) / (K * lr) - c + c_i is the mean of the K uncorrected gradients.
+
+    Taking that mean needs no learning rate, and stays right with momentum or Adam.
+    """
+
+    def __init__(
+        self, parameters: list[Tensor], server: Controls | None, own: Controls | None
+    ) -> None:
+        def zeros(like: Tensor) -> Tensor:
+            return torch.zeros_like(like, dtype=torch.promote_types(like.dtype, torch.float32))
+
+        self._sums = [zeros(parameter) for parameter in parameters]
+        self._shifts = [zeros(parameter) for parameter in parameters]
+        self._steps = [0] * len(parameters)
+        for controls, sign in ((server, 1), (own, -1)):
+            for shift, control in zip(self._shifts, controls or (), strict=bool(controls)):
+                shift.add_(control.to(shift.device), alpha=sign)
+
+    def correct(self, index: int, parameter: Tensor, gradient: Tensor) -> None:
+        self._sums[index].add_(gradient)
+        self._steps[index] += 1
+        gradient.add_(self._shifts[index])
+
+    def report(self) -> Controls:
+        pairs = zip(self._sums, self._steps, strict=True)
+        return [total.div_(max(steps, 1)).cpu() for total, steps in pairs]
+
+
+class Scaffold(Strategy):
+    """Control variates against client drift (Karimireddy et al., 2020, option II)."""
+
+    def __init__(self, lr: float = 1.0) -> None:
+        self.lr = _checks.number("lr", lr, positive=True)
+
+    def instructions(self, client: int) -> tuple[Controls | None, Controls | None]:
+        return self.state.get("server"), self.state.get("clients", {}).get(client)
+
+    def correction(self, parameters: list[Tensor], instructions: Any) -> Correction:
+        return _Drift(parameters, *instructions)
+
+    def collect(self, reports: dict[int, Any], clients: int) -> None:
+        for client, controls in reports.items():
+            if not self.state:
+                self.state.update(server=[torch.zeros_like(each) for each in controls], clients={})
+            earlier = self.state["clients"].get(client, [0] * len(controls))
+            for server, new, old in zip(self.state["server"], controls, earlier, strict=True):
+                server.add_(new - old, alpha=1 / clients)
+            self.state["clients"][client] = controls
+
+    def update(self, parameters: Tensor, mean: Tensor) -> Tensor:
+        return mean.lerp_(parameters, 1 - self.lr)

@@ -1,0 +1,44 @@
+// Arithmetic between a model's tensors and one float64 vector that holds them end to end.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "instep/group.hpp"
+
+namespace instep::detail::flat {
+
+/// A complex element is two numbers of the vector. Each function makes one pass, and throws
+/// std::invalid_argument for a type without arithmetic or a vector of the wrong length.
+using Tensors = std::span<const Buffer>;
+
+std::size_t length(Tensors tensors);
+
+void read(Tensors tensors, std::span<double> values);
+
+/// Rounds to the nearest, ties to even. Integers saturate.
+void write(std::span<const double> values, Tensors tensors);
+
+/// Moves `values` by `gain` times what has changed in `tensors` since they were written there. An
+/// unchanged element's value keeps its extra precision.
+void read_changes(Tensors tensors, std::span<double> values, double gain);
+
+/// sum += weight * tensors
+void accumulate(Tensors tensors, double weight, std::span<double> sum);
+
+/// The first tensor with a NaN, or with an infinity that `before` lacks (a mask may keep its own).
+/// An empty `before` has none.
+std::optional<std::size_t> find_diverged(Tensors tensors, std::span<const double> before);
+
+std::optional<std::size_t> find_nan(Tensors tensors);
+
+/// Moves `values` the part `share`, above 0 and at most 1, of the way to `target`.
+void blend(std::span<double> values, std::span<const double> target, double share);
+
+/// The weighted mean over `group`, without any check: `total` is the sum of the ranks' weights.
+/// Its extra memory does not grow with the tensors.
+void average(Group& group, Tensors tensors, double weight, double total,
+             const CallOptions& options);
+
+}  // namespace instep::detail::flat
