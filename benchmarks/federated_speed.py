@@ -2,7 +2,7 @@
 
     python benchmarks/federated_speed.py [--flower PYTHON_WITH_FLWR_SIMULATION]
 
-Start-up and loading the data are not timed for any of them.
+Each process has one thread. Start-up and loading the data are not timed for any of them.
 """
 
 import argparse
@@ -35,8 +35,7 @@ def with_instep(options: argparse.Namespace) -> tuple[nn.Module, list[list[int]]
     return model, [round.clients for round in rounds]
 
 
-def serially(options: argparse.Namespace, choices: list[list[int]], threads: int) -> nn.Module:
-    torch.set_num_threads(threads)
+def serially(options: argparse.Namespace, choices: list[list[int]]) -> nn.Module:
     model, local = task.new_model(), task.new_model()
     for chosen in choices:
         sums, total = [torch.zeros_like(each) for each in model.parameters()], 0
@@ -48,7 +47,6 @@ def serially(options: argparse.Namespace, choices: list[list[int]], threads: int
             total += weight
         for parameter, partial in zip(model.parameters(), sums, strict=True):
             parameter.data.copy_(partial / total)
-    torch.set_num_threads(1)
     return model
 
 
@@ -57,9 +55,6 @@ def against_the_serial_loop(options: argparse.Namespace) -> dict[str, Result]:
     expected, choices = with_instep(options)
     accuracies = {}
 
-    def alone(threads: int) -> nn.Module | None:
-        return serially(options, choices, threads) if instep.rank() == 0 else None
-
     def verify(name: str, model: nn.Module | None) -> None:
         if model is not None:
             require(torch.allclose(model.weight, expected.weight, atol=1e-4), f"{name}'s model")
@@ -67,8 +62,7 @@ def against_the_serial_loop(options: argparse.Namespace) -> dict[str, Result]:
 
     candidates = {
         f"instep, {options.ranks} ranks": lambda: with_instep(options)[0],
-        "serial loop, 1 thread": lambda: alone(1),
-        f"serial loop, {options.ranks} threads": lambda: alone(options.ranks),
+        "serial loop": lambda: serially(options, choices) if instep.rank() == 0 else None,
     }
     seconds = interleaved(candidates, options.repeats, verify=verify)
     return {name: (seconds[name], accuracy) for name, accuracy in accuracies.items()}

@@ -4,7 +4,7 @@ torchrun --nproc-per-node 4 examples/federated.py [--data FASHION_MNIST_FOLDER]
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -26,19 +26,27 @@ class Experiment:
         parts = federated.partition(y, instep.world_size(), alpha=options.alpha, seed=options.seed)
         own = parts[instep.rank()]
         self.x, self.y = x[own], y[own]
+        self.relative_size = len(own) * len(parts) / len(y)
         self.turns, self.steps, self.seed = options.turns, options.steps, options.seed
 
     def new_model(self) -> nn.Module:
         torch.manual_seed(self.seed + instep.rank())
         return nn.Sequential(nn.Linear(self.x.shape[1], 64), nn.ReLU(), nn.Linear(64, 10))
 
-    def take_turn(self, model: nn.Module, turn: float) -> int:
+    def take_turn(
+        self,
+        model: nn.Module,
+        turn: float,
+        scale: float = 1,
+        after_step: Callable[[], None] = lambda: None,
+    ) -> int:
         # A falling rate keeps the last few updates from pulling the model towards their clients.
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.2 * (1 - turn / self.turns))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.2 * scale * (1 - turn / self.turns))
         for batch in torch.randint(len(self.y), (self.steps, BATCH)):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(self.x[batch]), self.y[batch]).backward()
             optimizer.step()
+            after_step()
         return len(self.y)
 
     @torch.no_grad()
@@ -67,8 +75,8 @@ class Experiment:
     def gossip(self, model: nn.Module) -> Iterator[float]:
         gossip = federated.Gossip(model)
         for turn in range(self.turns):
-            self.take_turn(model, turn)
-            gossip.step()
+            # Gossip counts the ranks alike, so larger steps stand in for a larger weight.
+            self.take_turn(model, turn, self.relative_size, gossip.step)
             yield turn + 1
         gossip.finish()
 

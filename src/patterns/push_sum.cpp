@@ -1,15 +1,17 @@
 #include "patterns/push_sum.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "group/core.hpp"
 
 namespace instep::detail {
 namespace {
 
-/// A rank keeps at least this weight. Behind a sleeper it would halve towards 0 otherwise, and its
-/// training would count for nothing.
-constexpr double least_weight = 1.0 / 16;
+/// A rank keeps at least this weight. One that runs ahead of its peers would halve towards 0
+/// otherwise, and its training would count for nothing.
+constexpr double least_weight = 0.5;
+constexpr double least_share = 1.0 / 16;  // A smaller one is not worth a message.
 
 /// From 2 on, training that reaches a local optimum between steps would oscillate.
 constexpr double largest_gain = 1.5;
@@ -115,7 +117,7 @@ bool PushSum::take(Edges& edges) {
   flat::blend(estimate_, std::span(*edges.inbox).first(estimate_.size()), weight / weight_);
   listen(edges);
   const Call call = send_call(std::span(&receipt, 1), edges.from, receipt_tag_, options_);
-  Access::start(group_, call, [](const auto&) {});
+  std::ignore = Access::start(group_, call, [](const auto&) {});
   return true;
 }
 
@@ -126,12 +128,13 @@ void PushSum::take_receipt(Edges& edges) {
 }
 
 void PushSum::give() {
-  if (weight_ / 2 < least_weight) return;
+  const double share = std::min(weight_ / 2, weight_ - least_weight);
+  if (share < least_share) return;
   for (std::size_t tried = 0; tried < edges_.size(); ++tried) {
     Edges& edges = edges_[turn_++ % edges_.size()];
     if (edges.awaits_receipt) continue;
-    send(share_of(weight_ / 2), edges.to);
-    weight_ /= 2;
+    std::ignore = send(share_of(share), edges.to);  // Its receipt says that it came.
+    weight_ -= share;
     edges.awaits_receipt = true;
     return;
   }

@@ -11,7 +11,7 @@
 namespace instep::detail {
 
 /// A rank holds a weight, at first 1, and an estimate of the mean; their product is its mass. It
-/// gives away half at a time, so the sum over the ranks and the shares in flight never changes.
+/// gives away up to half at a time; the sum over the ranks and the shares in flight never changes.
 class PushSum {
  public:
   /// Shares go to the ranks `hops` further on, in turn. Each edge carries one share at a time.

@@ -9,12 +9,12 @@ from federated_kit import Numbers
 from harness import die, launch, peak_memory, reset_peak_memory, run
 from instep import federated
 
-# Those of docs/federated-learning.md.
+# What docs/federated-learning.md allows.
 STEPS_TO_AGREE = {
     (2, "exponential"): 20,
-    (4, "exponential"): 20,
-    (8, "exponential"): 25,
-    (4, "ring"): 40,
+    (4, "exponential"): 28,
+    (8, "exponential"): 36,
+    (4, "ring"): 36,
 }
 
 
@@ -72,7 +72,7 @@ def test_a_sleeper_blocks_nobody_and_queues_stay_bounded(topology):
         return copies, weight, mixed, model.value
 
     copies, weights, mixed, means = zip(*run(job, 4), strict=True)
-    assert max(copies) < 8 and min(weights) >= 1 / 16
+    assert max(copies) < 8 and min(weights) >= 0.5
     assert mixed[2] < 2 and means == pytest.approx([1.5] * 4)
 
 

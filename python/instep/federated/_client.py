@@ -140,7 +140,7 @@ class Trainer:
                 module.training = training
         for parameter in parameters:
             parameter.grad = None
-        corrector = client._corrector = correction and _Corrector(correction, parameters)
+        corrector = client._corrector = _Corrector(correction, parameters) if correction else None
         with corrector.installed() if corrector else contextlib.nullcontext():
             returned = self._train(self._model, client)
         weight = _checks.number(f"the weight that train returns (client {client.id})", returned)
