@@ -5,12 +5,13 @@ import sys
 import time
 from pathlib import Path
 
-import federated_task as task
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
+
+import federated_task as task
 
 
 def main(result: Path, data: str, rounds: int, epochs: int, cores: int) -> None:

@@ -12,10 +12,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import federated_task as task
 import torch
 from torch import nn
 
+import federated_task as task
 import instep
 from instep._bench.timing import Table, duration, interleaved, require
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from example_data import digits, fashion_mnist
 from torch import nn
 
 import instep
+from example_data import digits, fashion_mnist
 from instep import federated
 
 BATCH = 32

@@ -141,16 +141,10 @@ void HostEngine::copy_out(const Call& call, std::size_t round) {
 
 void HostEngine::reduce_out(const Call& call, Lanes lanes, std::size_t round) {
   for (int from = 0; auto& input : inputs_) input = staged(call, from++, lanes, round);
-  // Reducing waits on the other core and staging on memory; fetching ahead lets the two overlap.
-  const ConstBuffer& input = call.input.whole();
-  const bool fetches = !sends_blocks(call.operation) && input.bytes() >= tuning::beyond_cache_from;
-  const auto next = part_of(input, (round + 1) * lanes.width, lanes.width);
-  reduce_inputs(call, part_of(call.output.whole(), round * lanes.width, lanes.width),
-                fetches && next.size() == lanes.width ? next.data() : nullptr);
+  reduce_inputs(call, part_of(call.output.whole(), round * lanes.width, lanes.width));
 }
 
-void HostEngine::reduce_inputs(const Call& call, std::span<std::byte> output,
-                               const std::byte* ahead) {
+void HostEngine::reduce_inputs(const Call& call, std::span<std::byte> output) {
   const DType dtype = call.output.whole().dtype;
   kernels_.reduce({.output = output.data(),
                    .inputs = inputs_.data(),
@@ -158,8 +152,7 @@ void HostEngine::reduce_inputs(const Call& call, std::span<std::byte> output,
                    .count = output.size() / size_of(dtype),
                    .dtype = dtype,
                    .op = call.reduction,
-                   .divisor = me_.size,
-                   .ahead = ahead});
+                   .divisor = me_.size});
 }
 
 /// Each round covers one slice per rank. A step carries this round's slices to their reducers and,
@@ -190,7 +183,7 @@ void HostEngine::all_reduce_in_slices(const Call& call, const Pledge& pledge, Wa
       const auto finished = slice(round - 1, rank);
       copy_bytes({inbox + (rank * width), finished.size()}, finished.data());
     }
-    reduce_inputs(call, mine, nullptr);
+    reduce_inputs(call, mine);
     copy_bytes(mine, stepper_.outbox(total) + (own * width));
   }
 }

@@ -41,7 +41,7 @@ class HostEngine final : public Engine {
   void reduce_out(const Call& call, Lanes lanes, std::size_t round);
 
   void all_reduce_in_slices(const Call& call, const Pledge& pledge, Waiter& waiter);
-  void reduce_inputs(const Call& call, std::span<std::byte> output, const std::byte* ahead);
+  void reduce_inputs(const Call& call, std::span<std::byte> output);
 
   const Party& party_;
   const kernels::Kernels& kernels_;

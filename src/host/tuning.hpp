@@ -29,7 +29,7 @@ struct Cut {
 
 // clang-format off
 //                                pieces  least      most
-inline constexpr Cut two_way      {1,     128 * KiB, 128 * KiB};  // Every rank writes and reads.
+inline constexpr Cut two_way      {1,     256 * KiB, 256 * KiB};  // Every rank writes and reads.
 inline constexpr Cut one_way      {8,     8 * KiB,   128 * KiB};  // Readers overlap the writer.
 inline constexpr Cut crowded      {1,     1 * MiB,   1 * MiB};    // A step costs context switches.
 // clang-format on
@@ -39,8 +39,7 @@ inline constexpr std::size_t network_chunk = 4 * MiB;
 
 /// From here on, an all-reduce of more than two ranks gives each rank a slice to reduce.
 inline constexpr std::size_t sliced_all_reduce_from = 16 * KiB;
-/// From here on, a call's data is taken not to fit the cache: inputs are fetched ahead, and outputs
-/// are written past it.
+/// From here on, a call's output is taken not to fit the cache, and is written past it.
 inline constexpr std::size_t beyond_cache_from = 16 * MiB;
 /// Up to here, a message is sent without waiting for its receive.
 inline constexpr std::size_t eager_message = 16 * KiB;

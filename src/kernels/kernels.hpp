@@ -17,8 +17,6 @@ struct Reduction {
   DType dtype;
   Op op;
   int divisor;  ///< What Op::average divides the sum by.
-  /// Memory of the inputs' size that is needed next, to be fetched meanwhile; or null.
-  const std::byte* ahead = nullptr;
 };
 
 struct Kernels {

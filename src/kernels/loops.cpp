@@ -25,9 +25,7 @@ using std::size_t;
 using std::uint16_t;
 using std::uint32_t;
 
-constexpr size_t tile_bytes = 1024;  // Partial results stay in the first-level cache.
-
-constexpr size_t line_bytes = 64;
+constexpr size_t tile_bytes = 4096;  // Partial results stay in the first-level cache.
 
 uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
 float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
@@ -129,12 +127,6 @@ void divide(T* values, size_t count, const Reduction& job) {
   }
 }
 
-void prefetch_tile(const std::byte* first) {
-  for (size_t offset = 0; offset < tile_bytes; offset += line_bytes) {
-    __builtin_prefetch(first + offset, 0, 2);  // Into the second-level cache.
-  }
-}
-
 template <class T, class Combine>
 void fold(const Reduction& job, Combine combine) {
   constexpr size_t tile = tile_bytes / sizeof(T);
@@ -145,7 +137,6 @@ void fold(const Reduction& job, Combine combine) {
     const auto input = [&](int i) { return reinterpret_cast<const T*>(job.inputs[i]) + first; };
     T* const output = reinterpret_cast<T*>(job.output) + first;
     const T* so_far = input(0);
-    if (job.ahead != nullptr) prefetch_tile(job.ahead + (first * sizeof(T)));
     for (int i = 1; i <= last; ++i) {
       combine_two(i == last ? output : partial, so_far, input(i), count, combine);
       so_far = partial;
@@ -245,6 +236,7 @@ void reduce(const Reduction& job) {
 void copy_past_cache(std::byte* output, const std::byte* input, size_t bytes) {
   size_t done = 0;
 #ifdef __AVX2__
+  constexpr size_t line_bytes = 64;
   if (bytes >= line_bytes) {
     done = -reinterpret_cast<std::uintptr_t>(output) % line_bytes;
     std::memcpy(output, input, done);
