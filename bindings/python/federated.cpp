@@ -59,7 +59,7 @@ auto submit_with(Submit submit, py::handle update, double weight, std::int64_t v
   return py::make_tuple(got.number, got.staleness, got.version, got.late, got.over, got.lost);
 }
 
-void bind_asynchronous(py::module_& module) {
+void bind_asynchronous(const py::module_& module) {
   using detail::ModelServer;
   using detail::RunChannel;
   py::class_<RunChannel>(module, "RunChannel")
@@ -97,7 +97,7 @@ auto on_model(detail::PushSum& self, py::handle objects) {
   return on_tensors(objects, std::bind_front(method, &self));
 }
 
-void bind_gossip(py::module_& module) {
+void bind_gossip(const py::module_& module) {
   using detail::PushSum;
   py::class_<PushSum>(module, "PushSum")
       .def(py::init([](const Group& group, const std::vector<int>& hops, std::size_t parameters,
@@ -112,11 +112,13 @@ void bind_gossip(py::module_& module) {
       .def("weight", &PushSum::weight);
 }
 
-const Binder binder([](py::module_& module) {
+void bind_federated(py::module_& module) {
   bind_arithmetic(module);
   bind_asynchronous(module);
   bind_gossip(module);
-});
+}
+
+const Binder binder(bind_federated);
 
 }  // namespace
 }  // namespace instep::python

@@ -44,13 +44,15 @@ std::string first_difference(std::string_view ours, std::string_view theirs, int
     text.remove_prefix(line.size() + 1);
     return line;
   };
-  for (int index = 0;; ++index) {
-    const std::string left = take_line(ours);
-    const std::string right = take_line(theirs);
-    if (left == right) continue;
-    return "ranks disagree in average(): tensor " + std::to_string(index) + " is " + left +
-           " on rank 0, but " + right + " on rank " + std::to_string(rank);
+  int index = -1;
+  std::string left;
+  std::string right;
+  for (; left == right; ++index) {
+    left = take_line(ours);
+    right = take_line(theirs);
   }
+  return "ranks disagree in average(): tensor " + std::to_string(index) + " is " + left +
+         " on rank 0, but " + right + " on rank " + std::to_string(rank);
 }
 
 }  // namespace
