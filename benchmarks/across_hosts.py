@@ -10,7 +10,7 @@ import torch.distributed as dist
 import instep
 import linked_hosts
 from instep._bench import all_reduce, timing
-from instep._table import Table
+from instep._command._table import Table
 
 SIZES = (1 << 20, 4 << 20, 25 << 20)
 

@@ -149,7 +149,7 @@ void bind_messages(py::class_<Group>& group) {
       });
 }
 
-void bind_counters(py::module_& module) {
+void bind_counters(const py::module_& module) {
   const auto released = py::call_guard<py::gil_scoped_release>();
   py::class_<detail::Counter>(module, "Counter")
       .def(py::init([](const Group& group, int owner, std::string label) {

@@ -55,7 +55,7 @@ Group join_by_store(py::object store, int rank, int size, std::string name,
 }
 
 py::dict status_of(const detail::Report& report) {
-  using namespace py::literals;
+  using py::literals::operator""_a;
   py::list waits;
   for (const detail::WaitReport& wait : report.waits) {
     std::vector<int> ranks;

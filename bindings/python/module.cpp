@@ -17,7 +17,8 @@ std::optional<py::error_already_set>& raised_by_signal() {
   return *raised;
 }
 
-void set_python_error(const std::exception_ptr& thrown) {
+// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 sets a translator's signature.
+void set_python_error(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(thrown);
   } catch (const detail::Interrupted&) {
@@ -154,8 +155,7 @@ PYBIND11_MODULE(_core, module) {
   using namespace instep::python;                    // NOLINT(google-build-using-namespace)
   static auto* const interpreter = new Interpreter;  // Never destroyed: threads may outlive Python.
   instep::detail::set_runtime(*interpreter);
-  py::register_local_exception_translator(
-      [](std::exception_ptr thrown) { set_python_error(thrown); });
+  py::register_local_exception_translator(set_python_error);
   module.def("retire", [] { interpreter->retire(); });
   Binder::bind_all(module);
 }

@@ -4,7 +4,6 @@
 import torch as _torch  # noqa: F401
 
 from instep import _backend, active, federated
-from instep._assemble import assemble
 from instep._combine import combine
 from instep._errors import (
     DeadlockError,
@@ -14,14 +13,15 @@ from instep._errors import (
     RemoteError,
     TimeoutError,
 )
-from instep._global_step import global_step
 from instep._job import init, rank, world_size
-from instep._loader import Loader
-from instep._predict import predict
-from instep._prepare import prepare
+from instep._loading._loader import Loader
+from instep._loading._sampler import ShardSampler
+from instep._predicting._assemble import assemble
+from instep._predicting._predict import predict
+from instep._preparing._prepare import prepare
 from instep._rows import all_gather_rows, gather_rows
-from instep._sampler import ShardSampler
 from instep._spawn import spawn
+from instep._stepping._global_step import global_step
 from instep._top_k import top_k
 from instep._values import all_gather, barrier, broadcast, gather, once, scatter
 

@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from instep import _bench, _doctor, _status
+from instep import _bench
+from instep._command import _doctor, _status
 
 
 def main() -> int:

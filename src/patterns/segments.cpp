@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t large_segment = std::size_t{32} << 10U;
 constexpr std::size_t batch_bytes = std::size_t{256} << 10U;
 
-void run(Group& group, const Route& route, const std::vector<ConstBuffer>& sends,
+void run(const Group& group, const Route& route, const std::vector<ConstBuffer>& sends,
          const std::vector<Buffer>& receives, DType dtype) {
   const Buffer nothing(nullptr, 0, dtype);
   Call call{.operation = route.operation,

@@ -126,11 +126,10 @@ TEST_P(Faults, ATimeoutNamesTheLateRankWhoThenLearnsOfIt) {
   std::latch raised(2);
   run(3, [&](Group& group) {
     if (group.rank() == 1) raised.wait();
-    const auto error =
-        thrown_by<TimeoutError>([&] {
- group.barrier(CallOptions().with_timeout(500ms));
- group.barrier();  // Across hosts, the late rank may pass the first before it hears.
-});
+    const auto error = thrown_by<TimeoutError>([&] {
+      group.barrier(CallOptions().with_timeout(500ms));
+      group.barrier();  // Across hosts, the late rank may pass the first before it hears.
+    });
     EXPECT_THAT(error.ranks(), ElementsAre(1));
     EXPECT_THAT(error.what(), HasSubstr("its last call, barrier()"));
     if (group.rank() != 1) raised.count_down();
@@ -191,8 +190,7 @@ TEST_P(Faults, AnotherThreadThatUsesInstepMayStillBreakACycle) {
 
 TEST(Deadlock, ACycleThroughThreeGroupsReachesEveryRank) {
   run_ranks(3, [](Group& world) {
-    std::vector<std::optional<Group>> pairs;
-    for (int rank = 0; rank < 3; ++rank) pairs.push_back(world.subgroup({rank, (rank + 1) % 3}));
+    const std::array pairs{world.subgroup({0, 1}), world.subgroup({1, 2}), world.subgroup({2, 0})};
     Group mine = pairs[static_cast<std::size_t>(world.rank())].value();
     EXPECT_THAT(thrown_by<DeadlockError>([&] { mine.barrier(); }).what(),
                 HasSubstr("\"default[2, 0]\""));

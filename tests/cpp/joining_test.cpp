@@ -42,7 +42,7 @@ class StoreWithStrangers final : public MemoryStore {
 
 TEST(Joining, StrangersAtTheControlPortAreDroppedAndHarmNothing) {
   StoreWithStrangers store;
-  std::jthread other([&] { join_as(store, 1).barrier(); });
+  const std::jthread other([&] { join_as(store, 1).barrier(); });
   join_as(store, 0).barrier();
   ASSERT_EQ(store.strangers.size(), 3);
   for (const os::Fd& stranger : store.strangers) {

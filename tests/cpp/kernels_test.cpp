@@ -33,7 +33,7 @@ class EachInstructionSet : public testing::TestWithParam<const Kernels*> {
 
   template <class T, class Combine>
   static void compare(Op op, Combine combine) {
-    std::mt19937_64 random(sizeof(T));
+    std::mt19937_64 random(static_cast<std::uint64_t>(op));
     for (const std::size_t ranks : {1U, 2U, 5U}) {
       std::vector inputs(ranks, std::vector<T>(4099));
       for (auto& input : inputs) {

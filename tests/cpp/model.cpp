@@ -19,6 +19,7 @@ class TypedTrial final : public Trial {
       : recipe_(recipe), me_(group.rank()), size_(group.size()), root_(recipe.root % size_) {
     const Operation operation = recipe.operation;
     std::vector<std::size_t> sent;
+    sent.reserve(static_cast<std::size_t>(size_));
     std::vector<std::size_t> received;
     for (int peer = 0; peer < (detail::sends_blocks(operation) ? size_ : 1); ++peer) {
       sent.push_back(append(input_, block(me_, peer)));

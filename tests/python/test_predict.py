@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import instep
 from harness import die, launch, run
 from instep._lookup import team_of
-from instep._predict import predict_share
+from instep._predicting._predict import predict_share
 
 Pair = collections.namedtuple("Pair", "low high")
 

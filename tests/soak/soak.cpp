@@ -83,6 +83,7 @@ bool survives(Group& group, std::uint64_t seed, int victim) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(misc-const-correctness): main's signature is fixed.
 int main(int count, char** arguments) try {
   const long calls = count > 1 ? std::stol(arguments[1]) : 1'000'000;
   const long kills = count > 2 ? std::stol(arguments[2]) : 200;

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from instep._bench import timing
-from instep._table import Table
+from instep._command._table import Table
 
 SIZES = (4, 4 << 10, 64 << 10, 1 << 20, 25 << 20)
 

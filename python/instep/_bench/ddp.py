@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from instep._bench import timing
-from instep._table import Table
+from instep._command._table import Table
 
 _BATCH = 64
 _SILENT = "no communication"

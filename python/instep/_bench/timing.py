@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import instep
-from instep._table import Table as Table
+from instep._command._table import Table as Table
 
 
 def interleaved(

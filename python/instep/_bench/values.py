@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import instep
 from instep._bench import timing
-from instep._table import Table
+from instep._command._table import Table
 
 _ARRAYS, _ELEMENTS = 512, 65536
 

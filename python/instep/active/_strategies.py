@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from instep import _core
-from instep._predict import predict_share
-from instep._sampling import even_share
+from instep._loading._sampling import even_share
+from instep._predicting._predict import predict_share
 from instep._team import Team
 from instep._top_k import select_top
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from instep import _cache, _core, _records, _sources
-from instep._entries import Summary
+from instep import _core
 from instep._lookup import Group, team_of
-from instep._prepared import Prepared
+from instep._preparing import _cache, _records, _sources
+from instep._preparing._entries import Summary
+from instep._preparing._prepared import Prepared
 from instep._progress import Progress
 from instep._team import Team
 from instep._watch import Watch

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from instep import _sampling
+from instep._loading import _sampling
+from instep._loading._steps import SamplerOrder, Steps, checksum, spread_keys
 from instep._lookup import Group, position, team_of
-from instep._steps import SamplerOrder, Steps, checksum, spread_keys
 
 STATE_VERSION = 1
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from instep import _cache, _entries, _records
-from instep._entries import Summary
+from instep._preparing import _cache, _entries, _records
+from instep._preparing._entries import Summary
 
 
 class Prepared(Dataset[Any]):

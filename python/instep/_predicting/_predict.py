@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from instep import _outputs, _sampling
+from instep._loading import _sampling
 from instep._lookup import Group, team_of
+from instep._predicting import _outputs
 from instep._progress import Progress
 from instep._team import Team
 from instep._watch import Watch

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from instep._encoding import Encoding
-from instep._gradients import NewGradients, backward, sum_over_ranks
 from instep._lookup import Group, team_of
 from instep._progress import Progress
 from instep._row_plan import RowPlan, check_expect, require_alike
-from instep._snapshots import SavedBuffers, buffers_of, load_buffers
+from instep._stepping._encoding import Encoding
+from instep._stepping._gradients import NewGradients, backward, sum_over_ranks
+from instep._stepping._snapshots import SavedBuffers, buffers_of, load_buffers
 from instep._team import Team
 
 _NAME = "global_step"

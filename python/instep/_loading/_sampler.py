@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from instep import _sampling
+from instep._loading import _sampling
 from instep._lookup import Group, checked, position
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from instep import _records
+from instep._preparing import _records
 
 
 def digest(chunks: Iterable[Any]) -> str:

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from instep import _pieces
 from instep._errors import Error, PeerLostError
 from instep._lookup import Group, team_of
-from instep._pieces import DONE, END, FAILED, NAME, STOP, Channel, Inbox, Label, Sender
+from instep._predicting import _pieces
+from instep._predicting._pieces import DONE, END, FAILED, NAME, STOP, Channel, Inbox, Label, Sender
+from instep._predicting._volumes import BadPieces, Volumes, checked_sizes
 from instep._progress import Progress
 from instep._team import Team
-from instep._volumes import BadPieces, Volumes, checked_sizes
 
 _NO_MORE = object()
 

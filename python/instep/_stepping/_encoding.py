@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from instep._gradients import NewGradients, backward
-from instep._heap import HeapTrimmer
 from instep._row_plan import RowType, Share, check_ids, check_rows
-from instep._snapshots import RandomState, SavedBuffers
+from instep._stepping._gradients import NewGradients, backward
+from instep._stepping._heap import HeapTrimmer
+from instep._stepping._snapshots import RandomState, SavedBuffers
 
 # Of the norm of a batch's embeddings. Far above what the order of a GPU's atomic additions causes.
 _REPLAY_TOLERANCE = 0.05

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from instep import _core, _sampling
+from instep import _core
+from instep._loading import _sampling
 
 
 class Step(NamedTuple):

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep import _core, _sampling
-from instep._pieces import Label, room_for
+from instep import _core
+from instep._loading import _sampling
+from instep._predicting._pieces import Label, room_for
 
 _HELD, _REPEATED, _TAKEN, _COMPLETES = range(4)  # The core's Assembly::Verdict.
 _GAPS_SHOWN = 5

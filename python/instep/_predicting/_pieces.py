@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from instep import _core, _sampling
+from instep import _core
+from instep._loading import _sampling
 from instep._team import Team
 
 NAME = "assemble"

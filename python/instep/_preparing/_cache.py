@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from instep import _entries
-from instep._entries import Summary
+from instep._preparing import _entries
+from instep._preparing._entries import Summary
 
 _LOCK_DIGITS = 15  # Of a name; they choose the byte of the lock file that stands for it.
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from instep import _core
-from instep._table import Table
+from instep._command._table import Table
 
 
 def ranks() -> list[dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""prepare(): the cache and the dataset that reads it."""
