@@ -28,6 +28,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 sees overlap in std::string's operator+, and warns of fences under ThreadSanitizer.
   add_compile_options(-Wno-restrict -Wno-tsan -fno-semantic-interposition)
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  # GCC would clear each call's small structs with `rep stos`, which is slow to start.
+  add_compile_options(-mmemset-strategy=vector_loop:512:noalign,libcall:-1:noalign)
+endif()
 if(INSTEP_SANITIZE)
   add_compile_options(-fsanitize=${INSTEP_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${INSTEP_SANITIZE})

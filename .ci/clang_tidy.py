@@ -11,7 +11,7 @@ from pathlib import Path
 from instep import _adapter
 
 ROOT = Path(__file__).resolve().parents[1]
-GCC_ONLY = ("-Wno-restrict", "-Wno-tsan", "-fno-semantic-interposition", "-Werror")
+GCC_ONLY = ("-Wno-restrict", "-Wno-tsan", "-fno-semantic-interposition", "-Werror", "-mmemset-")
 
 
 def commands(builds: list[Path], sources: list[Path]) -> list[dict[str, str]]:
@@ -25,7 +25,7 @@ def commands(builds: list[Path], sources: list[Path]) -> list[dict[str, str]]:
     entries = []
     for source in sources:
         entry = known.get(source, {"directory": str(ROOT), "command": f"{torch_command} {source}"})
-        words = [word for word in entry["command"].split() if word not in GCC_ONLY]
+        words = [word for word in entry["command"].split() if not word.startswith(GCC_ONLY)]
         entries.append({**entry, "file": str(source), "command": " ".join(words)})
     return entries
 

@@ -1,6 +1,7 @@
 """Starts a job's ranks from a script or a notebook."""
 
 import contextlib
+import importlib
 import io
 import os
 import pickle
@@ -9,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe, wait
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -68,6 +70,11 @@ def _pickle_job(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
+            # cloudpickle refuses subclasses of module, such as torch.ops and torch.backends.cudnn.
+            if isinstance(value, ModuleType) and type(value) is not ModuleType:
+                for imported, module in list(sys.modules.items()):
+                    if module is value:
+                        return importlib.import_module, (imported,)
             name = getattr(value, "__name__", None) if callable(value) else None
             if isinstance(name, str) and vars(sys.modules["__main__"]).get(name) is value:
                 from_main[name] = value

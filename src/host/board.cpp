@@ -65,8 +65,9 @@ Board::Board()
 }
 
 void Board::note_call(const Call& call, std::string_view group) {
-  LastCall last{.summary = Summary(call), .began = os::coarse_now()};
+  LastCall last{.summary = Summary(call)};
   group.copy(last.group.data(), last.group.size() - 1);
+  last.began = os::coarse_now();  // Last, which lets the narrow stores above drain meanwhile.
   layout_of(memory_).last_call.write({reinterpret_cast<const char*>(&last), sizeof last});
 }
 

@@ -18,14 +18,12 @@ class SharedBox {
  public:
   static constexpr std::size_t capacity = Capacity;
 
-  /// Does nothing if another thread is writing, or if `bytes` do not fit.
+  /// Does nothing if `bytes` do not fit. Writers that race may leave a mix of their words.
   void write(std::string_view bytes) {
-    // Acquire, to come after the previous writer's words. An odd version means "being written".
-    std::uint64_t version = version_.load(std::memory_order_relaxed) & ~std::uint64_t{1};
-    if (bytes.size() > Capacity ||
-        !version_.compare_exchange_strong(version, version + 1, std::memory_order_acquire)) {
-      return;
-    }
+    if (bytes.size() > Capacity) return;
+    // An odd version means "being written". Relaxed, as the releases below order it.
+    const std::uint64_t version = version_.load(std::memory_order_relaxed) | 1U;
+    version_.store(version, std::memory_order_relaxed);
     // Release on every word: a reader that sees one also sees the odd version.
     size_.store(bytes.size(), std::memory_order_release);
     for (std::size_t first = 0; first < bytes.size(); first += word_bytes) {
@@ -37,7 +35,7 @@ class SharedBox {
       }
       words_[first / word_bytes].store(word, std::memory_order_release);
     }
-    version_.store(version + 2, std::memory_order_release);  // Publishes the words.
+    version_.store(version + 1, std::memory_order_release);  // Publishes the words.
   }
 
   /// Empty if the writer was stopped or killed halfway.

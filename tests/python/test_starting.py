@@ -112,7 +112,7 @@ def test_a_host_whose_name_does_not_resolve():
 
 
 NOTEBOOK = """
-import dataclasses, instep
+import dataclasses, instep, torch
 
 @dataclasses.dataclass
 class Score:
@@ -120,6 +120,7 @@ class Score:
 
 scale = 10
 def work(offset):
+    torch.backends.cudnn.benchmark = bool(torch.ops.aten)  # Modules of classes of their own.
     return instep.all_gather(Score(scale * instep.rank() + offset))
 
 assert instep.spawn(work, 2, 1) == [[Score(1), Score(11)]] * 2
