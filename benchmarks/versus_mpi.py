@@ -36,7 +36,7 @@ def components(program: Path) -> str:
     patterns = {
         "pml": r"select: component (\w+) selected",
         "btl": r"Using (\w+) btl",
-        "smsc": r"mca_smsc_base_select: selected smsc component: (\w+)",
+        "smsc": r"selected shared-memory single-copy component: (\w+)",
         "coll": r"comm_select: component available: (\w+, priority: \d+)",
     }
     found = {part: sorted(set(re.findall(pattern, log))) for part, pattern in patterns.items()}

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "diagnosis/words.hpp"
 #include "host/wait.hpp"
 
 namespace instep::detail {
@@ -54,7 +55,14 @@ class Mailbox::MessageWait final : public Wait {
     return awaited;
   }
 
-  std::string call() override { return describe(call_); }
+  /// The sender that a receive from any source waits for in vain may be one that is gone.
+  std::string call() override {
+    Ranks gone;
+    gone.reserve(gone_.size());
+    for (const Departure& each : gone_) gone.push_back(each.rank);
+    const bool matters = task_ != nullptr && call_.root == any_source && !gone.empty();
+    return describe(call_) + (matters ? " (gone: " + rank_list(gone) + ")" : "");
+  }
   Site site() override { return task_ != nullptr ? task_->site() : site_of(call_); }
 
   /// Those of the sources that were gone at the latest sweep.

@@ -48,9 +48,10 @@ void Stall::post(Seconds waited) {
     report_.serial = members_.participant().next_serial();
     report_.group = members_.id();
     report_.group_name = waiting_->group;
-    report_.call = waiting_->call;
+
     report_.site = waiting_->site;
   }
+  report_.call = wait_.call();
   const Awaited awaited = wait_.awaited();
   report_.awaited.clear();
   for (const int rank : awaited.ranks) report_.awaited.push_back(members_.identity(rank));

@@ -150,6 +150,16 @@ TEST_P(Faults, ACycleThroughMessagesAndACollectiveIsPrinted) {
   });
 }
 
+TEST_P(Faults, ACycleThatALostSenderLeftBehindNamesIt) {
+  run(3, [](Group& group) {
+    int value = 0;
+    if (group.rank() == 2) return;
+    EXPECT_THAT(
+        thrown_by<DeadlockError>([&] { group.receive(std::span(&value, 1), any_source); }).what(),
+        HasSubstr("(gone: rank 2)"));
+  });
+}
+
 TEST_P(Faults, WaitsThatARunningRankCanEndAreNoDeadlock) {
   run(3, [](Group& group) {
     int value = group.rank();

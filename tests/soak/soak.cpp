@@ -1,7 +1,7 @@
 // A long run of real processes, outside CI: instep_soak [CALLS [KILLS]]
 //
 // First random programs, checked against the serial model. Then jobs in which one rank is killed
-// at a random moment; every other rank must have right values to the end, and then name it.
+// at a random moment; every other rank must have right values to the end, and then raise.
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -65,18 +65,20 @@ int count_failures(const std::vector<pid_t>& pids, pid_t victim = 0) {
   return failures;
 }
 
-/// A rank that needed only a survivor may name that one, which has left in turn; but then the
-/// whole group's next call names the victim.
+/// A rank that was waiting for a survivor names that one, which has left in turn. Either way the
+/// error must be a loss, and come after the kill.
 bool survives(Group& group, std::uint64_t seed, int victim) {
   try {
     instep::test::run_random_program(group, seed, INT64_MAX, most_bytes);
-  } catch (const instep::PeerLostError&) {
-    try {
-      group.barrier();
-    } catch (const instep::PeerLostError& error) {
-      if (std::ranges::count(error.ranks(), victim) == 1) return true;
+  } catch (const instep::PeerLostError& error) {
+    const auto& roster = instep::detail::Access::core(group).roster();
+    if (std::ranges::count(error.ranks(), victim) == 0 && roster.departures({victim}).empty())
       throw;
-    }
+    return true;
+  } catch (const instep::DeadlockError& error) {
+    // A receive from any source outlives one sender, and may then close a cycle.
+    if (std::string_view(error.what()).find("(gone: ") == std::string_view::npos) throw;
+    return true;
   }
   return false;
 }
