@@ -1,7 +1,6 @@
 """Starts a job's ranks from a script or a notebook."""
 
 import contextlib
-import importlib
 import io
 import os
 import pickle
@@ -10,12 +9,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe, wait
-from types import ModuleType
 from typing import Any, NamedTuple
 
-import cloudpickle
-
-from instep import _launch
+from instep import _by_value, _launch
 from instep._errors import Error, PeerLostError, RemoteError
 
 _SECONDS_TO_FOLLOW_A_FAILURE = 3.0
@@ -68,13 +64,8 @@ def _pickle_job(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
     """Also sends the names of what __main__ defined, so that ranks can pickle instances of it."""
     from_main: dict[str, Any] = {}
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(_by_value.Pickler):
         def reducer_override(self, value: Any) -> Any:
-            # cloudpickle refuses subclasses of module, such as torch.ops and torch.backends.cudnn.
-            if isinstance(value, ModuleType) and type(value) is not ModuleType:
-                for imported, module in list(sys.modules.items()):
-                    if module is value:
-                        return importlib.import_module, (imported,)
             name = getattr(value, "__name__", None) if callable(value) else None
             if isinstance(name, str) and vars(sys.modules["__main__"]).get(name) is value:
                 from_main[name] = value

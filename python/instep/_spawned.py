@@ -8,10 +8,9 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
-import cloudpickle
 import torch.distributed as dist
 
-from instep import _job, _runtime
+from instep import _by_value, _job, _runtime
 from instep._spawn import Failed
 
 _PR_SET_PDEATHSIG = 1
@@ -25,11 +24,11 @@ def main(link: Connection) -> None:
         fn, args = job.load()
         vars(sys.modules["__main__"]).update(job.load())
         _job.init()
-        link.send_bytes(cloudpickle.dumps(fn(*args)))
+        link.send_bytes(_by_value.dumps(fn(*args)))
     except (Exception, KeyboardInterrupt) as error:
         pickled = None
         with contextlib.suppress(Exception):
-            pickled = cloudpickle.dumps(error)
+            pickled = _by_value.dumps(error)
         link.send(Failed(_runtime.describe(error), pickled))
         _leave()  # While the exception is current, so that the other ranks show it.
         sys.exit(1)

@@ -19,16 +19,16 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
 import instep
+from instep import _by_value
 
 ROOT = Path(__file__).parents[2]
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "instep", "pytest", "cloudpickle"])
+_context.set_forkserver_preload(["torch", "torch._dynamo", "instep", "pytest"])
 
 
 @dataclass
@@ -63,10 +63,10 @@ def _rank_main(job, environment, backend, link):
             raise
         outcome = Outcome(error=error, traceback=traceback.format_exc())
         try:
-            pickle.loads(cloudpickle.dumps(error))
+            pickle.loads(_by_value.dumps(error))
         except Exception:
             outcome.error = AssertionError(repr(error))
-    link.send_bytes(cloudpickle.dumps(outcome))
+    link.send_bytes(_by_value.dumps(outcome))
     # Stay until all have finished, so that no rank's error is a side effect of another's exit.
     with contextlib.suppress(EOFError):
         link.recv()
@@ -80,7 +80,7 @@ def launch(fn, ranks, *args, backend="instep", hosts=1, env=None, limit=90, stop
     rank's host.
     """
     placement = [rank % hosts for rank in range(ranks)] if isinstance(hosts, int) else hosts
-    job = cloudpickle.dumps((fn, args))
+    job = _by_value.dumps((fn, args))
     store = instep._launch.serve_on_loopback()
     common = {
         **os.environ,

@@ -142,6 +142,7 @@ def test_spawn_raises_the_first_cause_and_ends_the_other_ranks():
         instep.spawn(job, 2)
     assert caught.value.ranks == [1]
     assert isinstance(caught.value.__cause__, KeyError)
+    assert f'test_starting.py", line {job.__code__.co_firstlineno + 2}' in str(caught.value)
 
 
 def test_spawn_can_let_the_others_live():
