@@ -57,13 +57,9 @@ void Core::admit(const Call& call) {
 
 int Core::run(const Call& call) {
   admit(call);
-  if (!is_message(call.operation)) {
-    queue_.run(call);
-    return any_source;
-  }
-  const auto task = std::make_shared<Task>(call, nullptr);
-  mailbox_.run(task);
-  return task->source;
+  if (is_message(call.operation)) return mailbox_.run(call);
+  queue_.run(call);
+  return any_source;
 }
 
 std::shared_ptr<Task> Core::start(Call call, Completion completion) {

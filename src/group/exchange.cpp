@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "diagnosis/absence.hpp"
+#include "host/wait.hpp"
 #include "kernels/copy.hpp"
 
 namespace instep::detail {
@@ -17,10 +18,12 @@ bool wants(const Call& receive, int source, std::int64_t tag) {
 /// The sender's call and site, for the message of a mismatch.
 class Note {
  public:
-  explicit Note(const Task& task) {
-    const Summary summary(task.call);
+  Note(const Call& send, const Site& runtime_site) {
+    const Summary summary(send);
     std::memcpy(bytes_.data(), &summary, sizeof summary);
-    size_ += task.write_site(std::span(bytes_).subspan(size_));
+    const std::span room = std::span(bytes_).subspan(size_);
+    size_ += runtime_site.text.empty() ? write_source(send, room)
+                                       : runtime_site.text.copy(room.data(), room.size());
   }
 
   [[nodiscard]] std::string_view bytes() const { return {bytes_.data(), size_}; }
@@ -35,6 +38,31 @@ class Note {
   std::array<char, longest_note> bytes_{};
   std::size_t size_ = sizeof(Summary);
 };
+
+bool is_eager(const Link& link, const Call& send) {
+  return send.input.whole().bytes() <= link.eager_bytes();
+}
+
+/// Sends the whole message if it is small, and else its offer.
+bool try_announce(Link& link, const Call& send, const Site& runtime_site) {
+  const ConstBuffer& data = send.input.whole();
+  const bool eager = is_eager(link, send);
+  const std::span payload(data.data, eager ? data.bytes() : 0);
+  const Note note(send, runtime_site);
+  const Frame frame{.kind = eager ? Frame::Kind::message : Frame::Kind::offer,
+                    .dtype = data.dtype,
+                    .note_bytes = static_cast<std::uint16_t>(note.bytes().size()),
+                    .payload_bytes = static_cast<std::uint32_t>(payload.size()),
+                    .tag = send.tag,
+                    .count = data.count,
+                    .signature = signature_of(data)};
+  return link.try_send({frame, payload, note.bytes()});
+}
+
+bool fits(const Frame& frame, const Buffer& data) {
+  return frame.dtype == data.dtype && frame.count == data.count &&
+         frame.signature == signature_of(data);
+}
 
 }  // namespace
 
@@ -71,6 +99,28 @@ void Exchange::post(std::shared_ptr<Task> task) {
   arrivals_.erase(arrival);
 }
 
+bool Exchange::try_send_at_once(const Call& send, const Site& runtime_site) {
+  const Peer& to = peer(send.root);
+  return to.unsent.empty() && is_eager(*to.link, send) &&
+         try_announce(*to.link, send, runtime_site);
+}
+
+bool Exchange::try_receive_at_once(const Call& receive) {
+  if (!idle() || !arrivals_.empty()) return false;
+  Link& link = *peer(receive.root).link;
+  std::optional<Parcel> parcel;
+  spin_until([&] { return (parcel = link.peek()).has_value(); }, roster_.participant());
+  if (!parcel) return false;
+  const Frame& frame = parcel->frame;
+  const Buffer& data = receive.output.whole();
+  if (frame.kind != Frame::Kind::message || frame.tag != receive.tag || !fits(frame, data)) {
+    return false;
+  }
+  kernels::copy_bytes(parcel->payload, data.data);
+  link.pop();
+  return true;
+}
+
 void Exchange::progress() {
   for (const int rank : roster_.everyone()) {
     read(rank);
@@ -79,20 +129,9 @@ void Exchange::progress() {
 }
 
 bool Exchange::try_first_frame(Peer& to, Transfer& transfer) {
-  const Call& call = transfer.task->call;
-  const ConstBuffer& data = call.input.whole();
-  const bool eager = data.bytes() <= to.link->eager_bytes();
-  const std::span payload(data.data, eager ? data.bytes() : 0);
-  const Note note(*transfer.task);
-  const Frame frame{.kind = eager ? Frame::Kind::message : Frame::Kind::offer,
-                    .dtype = data.dtype,
-                    .note_bytes = static_cast<std::uint16_t>(note.bytes().size()),
-                    .payload_bytes = static_cast<std::uint32_t>(payload.size()),
-                    .tag = call.tag,
-                    .count = data.count,
-                    .signature = signature_of(data)};
-  if (!to.link->try_send({frame, payload, note.bytes()})) return false;
-  if (eager) {
+  const Task& task = *transfer.task;
+  if (!try_announce(*to.link, task.call, task.runtime_site())) return false;
+  if (is_eager(*to.link, task.call)) {
     end(std::move(transfer));
   } else {
     to.offered.emplace(to.offers_sent++, std::move(transfer));
@@ -182,8 +221,7 @@ void Exchange::match(Transfer receive, int source, const Parcel& parcel, std::in
   const Buffer& data = receive.task->call.output.whole();
   const Frame& frame = parcel.frame;
   receive.task->source = source;
-  if (frame.dtype != data.dtype || frame.count != data.count ||
-      frame.signature != signature_of(data)) {
+  if (!fits(frame, data)) {
     const Failure failure = roster_.record(mismatch(*receive.task, source, parcel.note));
     end(std::move(receive), failure.error());
   } else if (frame.kind == Frame::Kind::message) {

@@ -20,7 +20,7 @@ struct Envelope {
 };
 
 /// A small message is one frame. A large one is offered, accepted by its receive, and then
-/// streamed into place. Nothing here waits or locks; Mailbox does that.
+/// streamed into place. Nothing here sleeps or locks; Mailbox does that.
 class Exchange {
  public:
   struct Transfer {
@@ -32,6 +32,9 @@ class Exchange {
   explicit Exchange(const Context& context);
 
   void post(std::shared_ptr<Task> task);
+  /// A small message with nothing ahead of it needs no task. If these fail, nothing has changed.
+  bool try_send_at_once(const Call& send, const Site& runtime_site);
+  bool try_receive_at_once(const Call& receive);
   /// Does what can be done now.
   void progress();
   /// Ends the transfers with any of the ranks `gone`, after taking what those had sent.

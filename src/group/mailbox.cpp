@@ -110,9 +110,22 @@ void Mailbox::post(const std::shared_ptr<Task>& task) {
   });
 }
 
-void Mailbox::run(const std::shared_ptr<Task>& task) {
+bool Mailbox::try_at_once(const Call& call) {
+  if (has_ended() || call.root == any_source) return false;
+  const bool sends = call.operation == Operation::send;
+  if (own_buffer(call).bytes() > tuning::eager_message) return false;
+  const Site site = sends ? runtime_site_here() : Site{};  // Not under the lock: it takes the GIL.
+  const std::scoped_lock lock(mutex_);
+  if (stopping_) return false;
+  return sends ? exchange_.try_send_at_once(call, site) : exchange_.try_receive_at_once(call);
+}
+
+int Mailbox::run(const Call& call) {
+  if (try_at_once(call)) return call.root;
+  const auto task = std::make_shared<Task>(call, nullptr);
   post(task);
-  wait(*task, context_.timeout_of(task->call));
+  wait(*task, context_.timeout_of(call));
+  return task->source;
 }
 
 void Mailbox::start(const std::shared_ptr<Task>& task) {

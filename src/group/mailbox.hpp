@@ -18,7 +18,8 @@ class Mailbox {
   Mailbox& operator=(const Mailbox&) = delete;
   ~Mailbox() { stop(); }
 
-  void run(const std::shared_ptr<Task>& task);
+  /// Returns the sender, for a receive.
+  int run(const Call& call);
   void start(const std::shared_ptr<Task>& task);
   void wait(Task& task, Timeout timeout);
 
@@ -36,6 +37,7 @@ class Mailbox {
   /// Runs `change` on the exchange under the lock, then finishes the tasks that have ended.
   template <class Change>
   void update(Change change);
+  bool try_at_once(const Call& call);
   void post(const std::shared_ptr<Task>& task);
   void drive(Task& task, Timeout timeout);
   /// Ends the messages that can no longer finish. Returns the ranks that are gone.

@@ -6,14 +6,9 @@ namespace instep::detail {
 
 Task::Task(Call request, Completion completion)
     : call(std::move(request)),
-      runtime_site_(Participant::on_own_thread() ? Site{} : runtime().site()),
+      runtime_site_(runtime_site_here()),
       completion_(std::move(completion)),
       interrupts_(runtime().interrupts()) {}
-
-std::size_t Task::write_site(std::span<char> room) const {
-  if (runtime_site_.text.empty()) return write_source(call, room);
-  return runtime_site_.text.copy(room.data(), room.size());
-}
 
 void Task::rethrow() const {
   if (error_) std::rethrow_exception(error_);

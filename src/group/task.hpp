@@ -9,6 +9,9 @@
 
 namespace instep::detail {
 
+/// Where the embedding language is, if this is one of its threads.
+inline Site runtime_site_here() { return Participant::on_own_thread() ? Site{} : runtime().site(); }
+
 class Task {
  public:
   /// On the thread that makes the call, whose place in the program it notes.
@@ -17,8 +20,8 @@ class Task {
   const Call call;
 
   [[nodiscard]] Site site() const { return with_source(runtime_site_, call); }
-  /// The same text without allocating, cut to fit. Returns its length.
-  [[nodiscard]] std::size_t write_site(std::span<char> room) const;
+  /// Empty for a call from C++.
+  [[nodiscard]] const Site& runtime_site() const { return runtime_site_; }
 
   /// Set by whoever runs the task, before finish().
   int source = any_source;

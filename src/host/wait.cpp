@@ -10,12 +10,16 @@ namespace instep::detail {
 
 using Clock = std::chrono::steady_clock;
 
-void Wait::until(os::Doorbell& bell, Ready ready) {
-  const bool spins = terms_.pace == Pace::spin && !terms_.members.participant().crowded();
-  for (int left = spins ? tuning::spins : 1; left > 0; --left) {
-    if (ready()) return;
+bool spin_until(Ready ready, const Participant& participant) {
+  for (int left = participant.crowded() ? 1 : tuning::spins; left > 0; --left) {
+    if (ready()) return true;
     os::relax();
   }
+  return false;
+}
+
+void Wait::until(os::Doorbell& bell, Ready ready) {
+  if (terms_.pace == Pace::spin ? spin_until(ready, terms_.members.participant()) : ready()) return;
   const auto start = Clock::now();
   while (terms_.pace == Pace::spin && Clock::now() - start < tuning::yield_time) {
     std::this_thread::yield();

@@ -23,6 +23,9 @@ enum class Pace : std::uint8_t {
   poll,   ///< Nobody rings the bell.
 };
 
+/// How a wait begins: polls for some microseconds, or looks once if ranks outnumber cores.
+bool spin_until(Ready ready, const Participant& participant);
+
 /// What is being waited for. The loop asks only once the wait has stalled.
 class Wait {
  public:

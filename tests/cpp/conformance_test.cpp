@@ -132,6 +132,29 @@ TEST_P(Conformance, MessagesMatchByTagAndKeepTheirOrder) {
   });
 }
 
+TEST_P(Conformance, ABlockingReceiveOvertakesNeitherAReceiveNorAMessage) {
+  run([](Group& group) {
+    const int next = (group.rank() + 1) % group.size();
+    const int before = (group.rank() + group.size() - 1) % group.size();
+    const auto receive = [&](int tag) {
+      int value = -1;
+      group.receive(std::span(&value, 1), before, tag);
+      return value;
+    };
+    int earliest = -1;
+    const Work posted = group.receive_async(std::span(&earliest, 1), before, 1);
+    group.barrier();
+    int number = 0;
+    for (const int tag : {1, 1, 1, 2, 1}) group.send(std::span(&++number, 1), next, tag);
+    EXPECT_EQ(receive(1), 2);
+    EXPECT_EQ(receive(2), 4);
+    EXPECT_EQ(receive(1), 3);
+    EXPECT_EQ(receive(1), 5);
+    posted.wait();
+    EXPECT_EQ(earliest, 1);
+  });
+}
+
 TEST_P(Conformance, AFloodOfMessagesFillsNoQueueAndLosesNone) {
   if (GetParam().size() == 1) GTEST_SKIP() << "takes two ranks";
   run([](Group& group) {

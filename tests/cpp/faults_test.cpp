@@ -104,6 +104,22 @@ TEST_P(Faults, AMessageOfAnotherSizeNamesBothEnds) {
   });
 }
 
+TEST_P(Faults, ASmallMessageOfAnotherTypeIsRefusedWhenItHasArrivedFirst) {
+  run(2, [](Group& group) {
+    int whole = 3;
+    float real = 0;
+    if (group.rank() == 0) group.send(std::span(&whole, 1), 1);
+    EXPECT_THROW(
+        {
+          group.barrier();
+          if (group.rank() == 1) group.receive(std::span(&real, 1), 0);
+          group.barrier();
+        },
+        MismatchError);
+    EXPECT_EQ(real, 0);
+  });
+}
+
 TEST_P(Faults, ARankThatLeavesEndsTheCollectivesButNotTheOthersMessages) {
   run(3, [](Group& group) {
     int value = group.rank() + 10;
