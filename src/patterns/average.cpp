@@ -83,9 +83,10 @@ void average(Group& group, const std::vector<Buffer>& tensors, double weight,
         failed);
   }
   if (!odd.empty()) {
-    detail::Access::core(group).fail({.kind = detail::Failure::Kind::mismatch,
-                                      .message = first_difference(texts[0], text_of(odd[0]), odd[0]),
-                                      .ranks = odd});
+    detail::Access::core(group).fail(
+        {.kind = detail::Failure::Kind::mismatch,
+         .message = first_difference(texts[0], text_of(odd[0]), odd[0]),
+         .ranks = odd});
   }
   if (total == 0) throw std::invalid_argument("every rank's weight is 0, so there is no average");
   detail::flat::average(group, tensors, weight, total, route.options);
