@@ -22,7 +22,8 @@ class Reducer {
         dtype_(call.output.whole().dtype),
         widens_(dtype_ == DType::float16 || dtype_ == DType::bfloat16),
         partial_dtype_(widens_ ? DType::float32 : dtype_),
-        scatters_(call.operation == Operation::reduce_scatter) {}
+        scatters_(call.operation == Operation::reduce_scatter),
+        direct_(call.operation == Operation::all_reduce && !widens_) {}
 
   void run(std::size_t longest) {
     const auto blocks = static_cast<std::size_t>(scatters_ ? levels_.me.size : 1);
@@ -37,8 +38,10 @@ class Reducer {
       levels_.host.run(
           {.operation = Operation::reduce, .input = mine, .output = partial, .reduction = op},
           waiter_);
-      if (leaders_.includes_me()) reduce_among_leaders(partial);
-      hand_out(partial, mine.count);
+      // What does not cross the network again needs no buffer of instep's, which saves a copy.
+      const Buffer reduced = direct_ && !in_slices_ ? this_round(call_.output.whole()) : partial;
+      if (leaders_.includes_me()) reduce_among_leaders(partial, reduced);
+      hand_out(reduced, mine.count);
     }
   }
 
@@ -100,7 +103,7 @@ class Reducer {
     }
   }
 
-  void reduce_among_leaders(const Buffer& partial) {
+  void reduce_among_leaders(const Buffer& partial, const Buffer& reduced) {
     const auto bytes_of = [](const Buffer& buffer, Share share) {
       const Buffer part = buffer.slice(share.first, share.count);
       return std::span(part.data, part.bytes());
@@ -121,7 +124,7 @@ class Reducer {
       inputs.push_back(receives.back().data());
     }
     leaders_.transfer(sends, receives, waiter_);
-    levels_.kernels.reduce({.output = sends[own].data(),
+    levels_.kernels.reduce({.output = bytes_of(reduced, share).data(),
                             .inputs = inputs.data(),
                             .input_count = static_cast<int>(inputs.size()),
                             .count = share.count,
@@ -132,17 +135,16 @@ class Reducer {
   }
 
   /// Passes this host's results from the leader to its ranks.
-  void hand_out(const Buffer& partial, std::size_t total) {
+  void hand_out(const Buffer& reduced, std::size_t total) {
     const Share share = in_slices_ ? Share{0, total} : shares_[leaders_.own_host()];
     const Buffer output = this_round(call_.output.whole());
-    const bool direct = call_.operation == Operation::all_reduce && !widens_;
-    const Buffer results = direct ? output : partials_in(levels_.scratch, share.count);
+    const Buffer results = direct_ ? output : partials_in(levels_.scratch, share.count);
     levels_.host.run(
         {.operation = Operation::broadcast,
-         .input = leaders_.includes_me() ? partial.slice(share.first, share.count) : results,
+         .input = leaders_.includes_me() ? reduced.slice(share.first, share.count) : results,
          .output = results},
         waiter_);
-    if (direct || !is_receiver(call_, levels_.me.rank)) return;
+    if (direct_ || !is_receiver(call_, levels_.me.rank)) return;
     const std::byte* const mine = results.slice(own_first_, output.count).data;
     if (widens_) {
       levels_.kernels.narrow(output.data, reinterpret_cast<const float*>(mine), output.count,
@@ -160,6 +162,7 @@ class Reducer {
   bool widens_;  // 16-bit floats cross the network as float32, to be rounded only once.
   DType partial_dtype_;
   bool scatters_;
+  bool direct_;  // Whether the results are every rank's output as they are.
 
   Share round_;
   std::vector<Share> shares_;
