@@ -8,6 +8,7 @@
 #include <numeric>
 #include <random>
 
+#include "kernels/copy.hpp"
 #include "ranks.hpp"
 
 namespace instep::test {
@@ -164,6 +165,24 @@ TEST_P(EachInstructionSet, CopiesPastTheCacheAtAnyAlignment) {
       GetParam()->copy_past_cache(reinterpret_cast<std::byte*>(&copy[offset]),
                                   std::as_bytes(std::span(source)).data(), bytes);
       ASSERT_EQ(copy, expected);
+    }
+  }
+}
+
+TEST(CopyBytes, IsRightAtAnyDistanceAndWithOverlap) {
+  constexpr std::size_t page = 4096;
+  std::vector<std::byte> original(8 * page);
+  for (std::size_t at = 0; auto& byte : original) byte = static_cast<std::byte>(at++ % 251);
+  for (const std::size_t pages : {0U, 1U, 4U}) {
+    for (std::size_t ahead = pages * page; ahead < (pages * page) + 40; ++ahead) {
+      for (const std::size_t bytes : {0U, 2048U, 2049U, 4096U, 10'001U}) {
+        std::vector<std::byte> expected = original;
+        std::copy_n(original.data(), bytes, &expected[ahead]);
+        std::vector<std::byte> memory = original;
+        ASSERT_EQ(kernels::copy_bytes({memory.data(), bytes}, &memory[ahead]),
+                  &memory[ahead + bytes]);
+        ASSERT_TRUE(memory == expected) << bytes << " bytes, " << ahead << " ahead";
+      }
     }
   }
 }
