@@ -33,6 +33,7 @@ def interleaved(
                 start = time.perf_counter()
                 result = candidate()
                 elapsed = time.perf_counter() - start
+                instep.barrier()  # Verifying must take no core from a rank still in the call.
                 seconds[index, turn, call] = elapsed
                 verify(name, result)
                 del result
