@@ -17,10 +17,9 @@ std::optional<py::error_already_set>& raised_by_signal() {
   return *raised;
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 sets a translator's signature.
 void set_python_error(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const detail::Interrupted&) {
     if (auto raised = std::exchange(raised_by_signal(), std::nullopt)) {
       raised->restore();

@@ -103,7 +103,7 @@ std::vector<Block> blocks_of(Items& items, View view) {
 
 }  // namespace
 
-std::vector<std::string> move_bytes(Group& group, const Route& route,
+std::vector<std::string> move_bytes(const Group& group, const Route& route,
                                     const std::vector<std::string_view>& sends) {
   std::vector<std::uint64_t> sent;
   sent.reserve(sends.size());

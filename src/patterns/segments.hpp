@@ -21,7 +21,7 @@ struct Route {
 };
 
 /// Receivers learn the sizes on the way.
-std::vector<std::string> move_bytes(Group& group, const Route& route,
+std::vector<std::string> move_bytes(const Group& group, const Route& route,
                                     const std::vector<std::string_view>& sends);
 
 using Segments = std::vector<Buffer>;
