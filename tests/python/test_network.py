@@ -28,7 +28,8 @@ def test_a_link_cut_in_a_transfer_makes_all_ranks_raise_and_exit(tmp_path):
     with linked_hosts.LinkedHosts() as hosts:
         hosts.limit_rate("200mbit")  # So that the cut finds data under way.
         ranks = hosts.start(script, 2, INSTEP_HOST_TIMEOUT="4")
-        assert [rank.stdout.readline() for rank in ranks] == ["[4.0]\n"] * 4
+        for rank in ranks:  # The Gloo of torch 2.9 prints lines of its own.
+            assert next(line for line in rank.stdout if "Gloo" not in line) == "[4.0]\n"
         time.sleep(0.5)
         hosts.cut()
         for number, rank in enumerate(ranks):

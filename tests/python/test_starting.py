@@ -49,7 +49,7 @@ def test_torchrun_on_two_nodes_with_different_numbers_of_ranks(sums):
         return command(*launcher, sums, env={"INSTEP_HOST": str(number)}).stdout
 
     with ThreadPoolExecutor() as pool:
-        assert "".join(pool.map(node, [0, 1])).splitlines() == ["[0, 1, 2] 6 instep"] * 3
+        assert "".join(pool.map(node, [0, 1])).count("[0, 1, 2] 6 instep\n") == 3
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
@@ -249,4 +249,4 @@ def test_gloo_is_replaced_only_on_request(setting, first):
         "print(dist.group.WORLD._get_backend(torch.device('cpu')).name(), 'instep' in sys.modules)"
     )
     shown = command(sys.executable, "-c", code, env={"INSTEP_REPLACE_GLOO": setting}).stdout
-    assert shown == ("instep True\n" if setting else "gloo False\n")
+    assert shown.splitlines()[-1] == ("instep True" if setting else "gloo False")
