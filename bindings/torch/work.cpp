@@ -55,12 +55,14 @@ void TorchWork::start(const Group& group, std::span<const detail::Call> calls, S
 }
 
 void TorchWork::complete(const std::exception_ptr& error) {
+  // This ends the profiler's event, so it comes first: whoever the future wakes may stop the
+  // profiler, which frees the event.
+  finish(error);
   std::unique_lock lock(future_mutex_);
   outcome_ = error;
   const auto future = future_;
   lock.unlock();
   if (future) settle(*future, error, results_);
-  finish(error);
 }
 
 bool TorchWork::wait(std::chrono::milliseconds timeout) {

@@ -300,6 +300,21 @@ def test_the_profiler_shows_each_call():
     assert run(job, 2)[0] == {"instep:all_reduce": [[2, 3]], "instep:broadcast": [[5]]}
 
 
+def test_a_call_is_over_for_the_profiler_before_its_future_wakes_anybody():
+    def job():
+        side = dist.new_group()
+        if dist.get_rank() == 1:
+            dist.barrier(side)
+            return dist.all_reduce(torch.ones(2))
+        with torch.profiler.profile():
+            work = dist.all_reduce(torch.ones(2), async_op=True)
+            seen = work.get_future().then(lambda _: work.is_completed())
+            dist.barrier(side)
+            return seen.wait()
+
+    assert run(job, 2)[0] is True
+
+
 def test_a_bad_argument_is_named_and_leaves_the_group_usable():
     def job():
         world, ones = dist.group.WORLD, torch.ones(4)
