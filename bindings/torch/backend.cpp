@@ -1,5 +1,7 @@
 #include "backend.hpp"
 
+#include <array>
+
 #include "sparse.hpp"
 
 namespace instep::adapter {
@@ -8,6 +10,14 @@ namespace {
 using c10d::OpType;
 using Handle = Backend::Handle;
 using Tensors = Backend::Tensors;
+
+/// Where instep replaces Gloo, DDP's logger casts the backend to Gloo's class unchecked, and reads
+/// a thread count from its longer options. It must find a zero there, not somebody else's memory.
+struct PaddedOptions final : c10d::Backend::Options {
+  explicit PaddedOptions(std::chrono::milliseconds limit) : Options("instep", limit) {}
+
+  std::array<std::byte, 128> padding{};
+};
 
 Op op_of(const c10d::ReduceOp& op) {
   switch (op.op_) {
@@ -82,7 +92,7 @@ BasicBlocks<Byte> split_rows(const BasicBuffer<Byte>& whole, std::vector<std::in
 Backend::Backend(Group group, std::chrono::milliseconds timeout)
     : c10d::Backend(group.rank(), group.size()),
       group_(std::move(group)),
-      options_(c10::make_intrusive<Options>("instep", timeout)) {}
+      options_(c10::make_intrusive<PaddedOptions>(timeout)) {}
 
 Backend::Plan::Plan(const Backend& backend, std::chrono::milliseconds timeout, bool is_async)
     : asynchronous(is_async) {

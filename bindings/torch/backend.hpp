@@ -86,6 +86,7 @@ class Backend final : public c10d::Backend {
                          c10d::OpType type);
   Handle receive(Tensors& tensors, int source, int tag, c10d::OpType type, const char* title);
 
+  // In this order, options_ lies where Gloo's does. PaddedOptions says why that matters.
   Group group_;
   c10::intrusive_ptr<Options> options_;
   std::atomic<std::uint64_t> calls_{0};  // Relaxed: only a statistic.

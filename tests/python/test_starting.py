@@ -235,6 +235,17 @@ def test_lightning_runs_unedited_on_instep(tmp_path):
     assert shown.count(CARRIED) == 2
 
 
+def test_ddp_reads_no_stray_memory_when_it_takes_instep_for_gloo():
+    code = (
+        "import torch, torch.distributed as dist;"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1);"
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1));"
+        "print(model._get_ddp_logging_data().get('gloo_num_threads', 0))"
+    )
+    settings = {"INSTEP_REPLACE_GLOO": "1", "MALLOC_PERTURB_": "165"}
+    assert command(sys.executable, "-c", code, env=settings).stdout == "0\n"
+
+
 def test_accelerate_runs_unedited_on_instep(tmp_path):
     pytest.importorskip("accelerate")
     (script := tmp_path / "train.py").write_text(COMMON + ACCELERATE)
