@@ -28,7 +28,8 @@ function(add_layer name below)
 endfunction()
 
 set(below "")
-foreach(layer os kernels call diagnosis host cluster group patterns)
+foreach(layer os kernels call diagnosis host cluster group bootstrap coordination rows data active
+              federated)
   add_layer(${layer} "${below}")
   set(below ${layer})
 endforeach()
@@ -50,4 +51,4 @@ endif()
 
 # For the bindings and the tests, which see every layer.
 add_library(instep_internals INTERFACE)
-target_link_libraries(instep_internals INTERFACE instep instep_patterns_headers Threads::Threads)
+target_link_libraries(instep_internals INTERFACE instep instep_federated_headers Threads::Threads)

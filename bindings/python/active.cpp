@@ -2,8 +2,8 @@
 #include <map>
 
 #include "binding.hpp"
-#include "patterns/acquisition.hpp"
-#include "patterns/diverse.hpp"
+#include "active/acquisition.hpp"
+#include "active/diverse.hpp"
 
 namespace instep::python {
 namespace {

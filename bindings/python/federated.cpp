@@ -1,8 +1,8 @@
 // The arithmetic and the messages of federated learning.
 #include "binding.hpp"
-#include "patterns/flat.hpp"
-#include "patterns/model_server.hpp"
-#include "patterns/push_sum.hpp"
+#include "federated/flat.hpp"
+#include "federated/model_server.hpp"
+#include "federated/push_sum.hpp"
 
 namespace instep::python {
 namespace {

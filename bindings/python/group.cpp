@@ -4,8 +4,8 @@
 #include "binding.hpp"
 #include "call/summary.hpp"
 #include "group/core.hpp"
-#include "patterns/counter.hpp"
-#include "patterns/segments.hpp"
+#include "coordination/counter.hpp"
+#include "coordination/segments.hpp"
 
 namespace instep::python {
 namespace {

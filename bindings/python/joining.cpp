@@ -1,7 +1,7 @@
 // Making groups, ending them, and looking at them from outside.
 #include "binding.hpp"
-#include "group/join.hpp"
-#include "group/launcher.hpp"
+#include "bootstrap/join.hpp"
+#include "bootstrap/launcher.hpp"
 #include "kernels/kernels.hpp"
 
 namespace instep::python {

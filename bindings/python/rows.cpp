@@ -1,7 +1,7 @@
 // Rows by id, and the best of a rank's scores.
 #include "binding.hpp"
-#include "patterns/row_plan.hpp"
-#include "patterns/selection.hpp"
+#include "rows/row_plan.hpp"
+#include "rows/selection.hpp"
 
 namespace instep::python {
 namespace {

@@ -8,7 +8,7 @@
 #include "call/engine.hpp"
 #include "diagnosis/report.hpp"
 #include "host/shared_box.hpp"
-#include "host/tuning.hpp"
+#include "call/tuning.hpp"
 #include "os/shared_memory.hpp"
 
 namespace instep::detail {

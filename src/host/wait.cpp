@@ -4,7 +4,7 @@
 
 #include "host/participant.hpp"
 #include "host/stall.hpp"
-#include "host/tuning.hpp"
+#include "call/tuning.hpp"
 
 namespace instep::detail {
 

@@ -1,10 +1,10 @@
-#include "patterns/assembly.hpp"
+#include "data/assembly.hpp"
 
 #include <gmock/gmock.h>
 
 #include <deque>
 
-#include "patterns/sample_order.hpp"
+#include "data/sample_order.hpp"
 
 namespace instep::test {
 namespace {

@@ -7,9 +7,9 @@
 #include <numeric>
 #include <thread>
 
-#include "patterns/flat.hpp"
-#include "patterns/model_server.hpp"
-#include "patterns/push_sum.hpp"
+#include "federated/flat.hpp"
+#include "federated/model_server.hpp"
+#include "federated/push_sum.hpp"
 #include "ranks.hpp"
 
 namespace instep::test {

@@ -6,7 +6,7 @@
 #include <filesystem>
 
 #include "group/core.hpp"
-#include "group/launcher.hpp"
+#include "bootstrap/launcher.hpp"
 #include "model.hpp"
 #include "ranks.hpp"
 

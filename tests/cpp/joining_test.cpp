@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "call/wire.hpp"
-#include "group/join.hpp"
+#include "bootstrap/join.hpp"
 #include "memory_store.hpp"
 #include "os/tcp_socket.hpp"
 #include "ranks.hpp"

@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "group/join.hpp"
+#include "bootstrap/join.hpp"
 
 namespace instep::test {
 

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "patterns/counter.hpp"
+#include "coordination/counter.hpp"
 #include "ranks.hpp"
 
 namespace instep::test {

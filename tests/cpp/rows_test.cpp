@@ -8,8 +8,8 @@
 #include <map>
 #include <random>
 
-#include "patterns/id_order.hpp"
-#include "patterns/row_plan.hpp"
+#include "rows/id_order.hpp"
+#include "rows/row_plan.hpp"
 #include "ranks.hpp"
 
 namespace instep::test {

@@ -6,7 +6,7 @@
 #include <limits>
 #include <numbers>
 
-#include "patterns/diverse.hpp"
+#include "active/diverse.hpp"
 #include "ranks.hpp"
 
 namespace instep::test {

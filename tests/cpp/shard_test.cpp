@@ -6,7 +6,7 @@
 #include <map>
 #include <numeric>
 
-#include "patterns/sample_order.hpp"
+#include "data/sample_order.hpp"
 #include "ranks.hpp"
 
 namespace instep::test {

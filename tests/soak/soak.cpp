@@ -12,7 +12,7 @@
 #include <thread>
 
 #include "../cpp/model.hpp"
-#include "group/join.hpp"
+#include "bootstrap/join.hpp"
 
 namespace {
 

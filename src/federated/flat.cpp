@@ -1,4 +1,4 @@
-#include "patterns/flat.hpp"
+#include "federated/flat.hpp"
 
 #include <algorithm>
 #include <array>

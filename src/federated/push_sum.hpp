@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "instep/group.hpp"
-#include "patterns/flat.hpp"
+#include "federated/flat.hpp"
 
 namespace instep::detail {
 

@@ -1,4 +1,4 @@
-#include "patterns/row_plan.hpp"
+#include "rows/row_plan.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,8 +7,8 @@
 
 #include "diagnosis/words.hpp"
 #include "group/core.hpp"
-#include "patterns/id_order.hpp"
-#include "patterns/segments.hpp"
+#include "rows/id_order.hpp"
+#include "coordination/segments.hpp"
 
 namespace instep::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include "patterns/push_sum.hpp"
+#include "federated/push_sum.hpp"
 
 #include <algorithm>
 #include <tuple>

@@ -1,4 +1,4 @@
-#include "patterns/id_order.hpp"
+#include "rows/id_order.hpp"
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,6 @@
 #include "instep/once.hpp"
 
-#include "patterns/segments.hpp"
+#include "coordination/segments.hpp"
 
 namespace instep::detail {
 

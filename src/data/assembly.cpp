@@ -1,4 +1,4 @@
-#include "patterns/assembly.hpp"
+#include "data/assembly.hpp"
 
 #include <algorithm>
 #include <stdexcept>

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "group/join.hpp"
+#include "bootstrap/join.hpp"
 #include "host/wait.hpp"
 
 namespace instep::detail {

@@ -1,4 +1,4 @@
-#include "group/launcher.hpp"
+#include "bootstrap/launcher.hpp"
 
 #include <unistd.h>
 

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "instep/group.hpp"
-#include "patterns/global_model.hpp"
+#include "federated/global_model.hpp"
 
 namespace instep::detail {
 

@@ -1,4 +1,4 @@
-#include "patterns/selection.hpp"
+#include "rows/selection.hpp"
 
 #include <algorithm>
 #include <bit>

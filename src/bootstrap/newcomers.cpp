@@ -1,4 +1,4 @@
-#include "group/newcomers.hpp"
+#include "bootstrap/newcomers.hpp"
 
 namespace instep::detail {
 

@@ -1,4 +1,4 @@
-#include "patterns/sample_order.hpp"
+#include "data/sample_order.hpp"
 
 #include <algorithm>
 #include <bit>

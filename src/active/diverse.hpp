@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "instep/group.hpp"
-#include "patterns/acquisition.hpp"
+#include "active/acquisition.hpp"
 
 namespace instep::detail {
 

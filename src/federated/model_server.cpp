@@ -1,4 +1,4 @@
-#include "patterns/model_server.hpp"
+#include "federated/model_server.hpp"
 
 #include <algorithm>
 

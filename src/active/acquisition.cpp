@@ -1,4 +1,4 @@
-#include "patterns/acquisition.hpp"
+#include "active/acquisition.hpp"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "group/join.hpp"
+#include "bootstrap/join.hpp"
 
 #include <unistd.h>
 
@@ -8,8 +8,8 @@
 #include "call/wire.hpp"
 #include "cluster/cluster_engine.hpp"
 #include "diagnosis/words.hpp"
-#include "group/launcher.hpp"
-#include "group/newcomers.hpp"
+#include "bootstrap/launcher.hpp"
+#include "bootstrap/newcomers.hpp"
 #include "host/host_engine.hpp"
 
 namespace instep::detail {

@@ -1,4 +1,4 @@
-#include "patterns/segments.hpp"
+#include "coordination/segments.hpp"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "patterns/counter.hpp"
+#include "coordination/counter.hpp"
 
 #include "group/core.hpp"
 

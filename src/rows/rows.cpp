@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "patterns/row_plan.hpp"
-#include "patterns/segments.hpp"
-#include "patterns/selection.hpp"
+#include "rows/row_plan.hpp"
+#include "coordination/segments.hpp"
+#include "rows/selection.hpp"
 
 namespace instep::detail {
 namespace {

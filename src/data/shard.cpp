@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "patterns/sample_order.hpp"
+#include "data/sample_order.hpp"
 
 namespace instep {
 namespace {

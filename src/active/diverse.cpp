@@ -1,4 +1,4 @@
-#include "patterns/diverse.hpp"
+#include "active/diverse.hpp"
 
 #include <algorithm>
 #include <array>

@@ -1,9 +1,9 @@
-#include "patterns/global_model.hpp"
+#include "federated/global_model.hpp"
 
 #include <cmath>
 #include <utility>
 
-#include "patterns/flat.hpp"
+#include "federated/flat.hpp"
 
 namespace instep::detail {
 

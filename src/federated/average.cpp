@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "group/core.hpp"
-#include "patterns/flat.hpp"
-#include "patterns/segments.hpp"
+#include "federated/flat.hpp"
+#include "coordination/segments.hpp"
 
 namespace instep {
 namespace {
