@@ -1,9 +1,9 @@
 // Scoring and selection for instep.active.
 #include <map>
 
-#include "binding.hpp"
 #include "active/acquisition.hpp"
 #include "active/diverse.hpp"
+#include "binding.hpp"
 
 namespace instep::python {
 namespace {

@@ -1,8 +1,8 @@
 // Shares, sample orders and the account of assemble(). Lists of indices return as int64 bytes.
 #include "binding.hpp"
-#include "instep/shard.hpp"
 #include "data/assembly.hpp"
 #include "data/sample_order.hpp"
+#include "instep/shard.hpp"
 
 namespace instep::python {
 namespace {

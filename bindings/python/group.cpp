@@ -3,9 +3,9 @@
 
 #include "binding.hpp"
 #include "call/summary.hpp"
-#include "group/core.hpp"
 #include "coordination/counter.hpp"
 #include "coordination/segments.hpp"
+#include "group/core.hpp"
 
 namespace instep::python {
 namespace {

@@ -41,7 +41,7 @@ Group remembered(Group group) {
 }
 
 Group join_by_store(py::object store, int rank, int size, std::string name,
-                    std::optional<Group> parent, detail::Ranks job_ranks, std::string landmark,
+                    std::optional<Group> parent, detail::Ranks job_ranks, std::string store_host,
                     std::optional<double> seconds) {
   PythonStore adapter(std::move(store));
   const detail::JoinRequest request{
@@ -50,7 +50,7 @@ Group join_by_store(py::object store, int rank, int size, std::string name,
       .patience = seconds ? timeout_of(*seconds) : options_for("").timeout,
       .parent = std::move(parent),
       .parent_ranks = std::move(job_ranks),
-      .landmark = std::move(landmark)};
+      .store_host = std::move(store_host)};
   return remembered(without_gil([&] { return detail::join_by_store(adapter, request); }));
 }
 
@@ -64,7 +64,7 @@ py::dict status_of(const detail::Report& report) {
     waits.append(py::dict("call"_a = py::bytes(wait.call), "group"_a = py::bytes(wait.group_name),
                           "site"_a = py::bytes(wait.site), "seconds"_a = wait.seconds,
                           "waits_for"_a = ranks,
-                          "blocking"_a = wait.stance != detail::Stance::background));
+                          "blocking"_a = wait.mode != detail::WaitMode::background));
   }
   return py::dict("job"_a = report.job, "rank"_a = report.identity.job_rank,
                   "world_size"_a = report.job_size, "pid"_a = report.pid, "waits"_a = waits,

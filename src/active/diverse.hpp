@@ -10,8 +10,8 @@
 #include <span>
 #include <vector>
 
-#include "instep/group.hpp"
 #include "active/acquisition.hpp"
+#include "instep/group.hpp"
 
 namespace instep::detail {
 

@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <numeric>
 
+#include "bootstrap/connect.hpp"
+#include "bootstrap/forming_group.hpp"
+#include "bootstrap/launcher.hpp"
+#include "bootstrap/rendezvous.hpp"
 #include "call/wire.hpp"
 #include "cluster/cluster_engine.hpp"
 #include "diagnosis/words.hpp"
-#include "bootstrap/launcher.hpp"
-#include "bootstrap/newcomers.hpp"
 #include "host/host_engine.hpp"
 
 namespace instep::detail {
@@ -19,7 +21,7 @@ namespace {
 constexpr Timeout patience_without_network{5000};
 
 /// What each rank first puts in the store.
-struct Card {
+struct PeerInfo {
   int version = protocol_version;  // Comes first in every version.
   std::string machine;
   std::string host;  // The machine and INSTEP_HOST.
@@ -40,14 +42,14 @@ class Joining {
       : request_(request),
         settings_(request.settings),
         kernels_(kernels::select(settings_.kernels)),
-        newcomers_(request) {
+        forming_(request) {
     if (request.position.rank < 0 || request.position.rank >= request.position.size) {
       throw std::invalid_argument("rank " + std::to_string(request.position.rank) +
                                   " is not one of " + std::to_string(request.position.size));
     }
     if (request.options.timeout.count() < 0) throw std::invalid_argument("timeout is negative");
-    request.participant->note_thread();
-    if (is_whole_job()) request.participant->set_job(0, request.position);
+    request.process_state->note_thread();
+    if (is_whole_job()) request.process_state->set_job(0, request.position);
   }
 
   Group by_name(const std::string& name) {
@@ -58,11 +60,11 @@ class Joining {
   }
 
   Group by_store(Store& store) {
-    const std::vector<Card> cards = exchange_cards(store);
+    const std::vector<PeerInfo> infos = exchange_infos(store);
     std::vector<Ranks> hosts;
-    for (int rank = 0; const Card& card : cards) {
-      auto host = std::ranges::find(hosts, card.host, [&](const Ranks& ranks) {
-        return cards[static_cast<std::size_t>(ranks.front())].host;
+    for (int rank = 0; const PeerInfo& info : infos) {
+      auto host = std::ranges::find(hosts, info.host, [&](const Ranks& ranks) {
+        return infos[static_cast<std::size_t>(ranks.front())].host;
       });
       if (host == hosts.end()) host = hosts.emplace(host);
       host->push_back(rank++);
@@ -70,20 +72,21 @@ class Joining {
     const Ranks& here = *std::ranges::find_if(hosts, [&](const Ranks& ranks) {
       return std::ranges::count(ranks, request_.position.rank) > 0;
     });
-    auto roster =
-        meet_here(cards.front().nonce, cards[static_cast<std::size_t>(here.front())].nonce, here);
-    if (hosts.size() == 1) return on_one_host(std::move(roster));
+    auto group_state =
+        meet_here(infos.front().nonce, infos[static_cast<std::size_t>(here.front())].nonce, here);
+    if (hosts.size() == 1) return on_one_host(std::move(group_state));
 
     const bool one_machine =
-        std::ranges::count(cards, cards.front().machine, &Card::machine) == std::ssize(cards);
-    std::string address = choose_address(settings_, request_.landmark, one_machine);
+        std::ranges::count(infos, infos.front().machine, &PeerInfo::machine) == std::ssize(infos);
+    std::string address = choose_address(settings_, request_.store_host, one_machine);
     const auto publish = [&](const std::string& listing) {
       return exchange(store, "listing", listing, [](int, const std::string&) {});
     };
     auto engine = std::make_unique<ClusterEngine>(
-        *roster, hosts, connect_hosts(*roster, settings_, address, publish, newcomers_), settings_,
-        kernels_, cards.front().network_chunk_bytes);
-    return finish(std::move(roster), std::move(engine), std::move(hosts), std::move(address));
+        *group_state, std::move(arena_.value()), hosts,
+        connect_hosts(*group_state, settings_, address, publish, forming_), settings_, kernels_,
+        infos.front().network_chunk_bytes);
+    return finish(std::move(group_state), std::move(engine), std::move(hosts), std::move(address));
   }
 
  private:
@@ -107,13 +110,13 @@ class Joining {
       return missing.empty();
     };
     os::Doorbell unrung;
-    newcomers_.wait(unrung, all_here, [&] { return missing; });
+    forming_.wait(unrung, all_here, [&] { return missing; });
     return values;
   }
 
-  std::vector<Card> exchange_cards(Store& store) {
+  std::vector<PeerInfo> exchange_infos(Store& store) {
     const std::string machine = os::host_identity();
-    const Card mine{
+    const PeerInfo mine{
         .machine = machine,
         .host = machine + "/" + settings_.host,
         .nonce = os::random_number(),
@@ -122,51 +125,55 @@ class Joining {
         .network_chunk_bytes = settings_.chunk_bytes != 0
                                    ? std::min(settings_.chunk_bytes, tuning::network_chunk)
                                    : tuning::network_chunk};
-    std::vector<Card> cards(static_cast<std::size_t>(request_.position.size));
-    exchange(store, "card", wire::encode(mine), [&](int rank, const std::string& bytes) {
-      const auto card = wire::decode<Card>(bytes);
+    std::vector<PeerInfo> infos(static_cast<std::size_t>(request_.position.size));
+    exchange(store, "info", wire::encode(mine), [&](int rank, const std::string& bytes) {
+      const auto info = wire::decode<PeerInfo>(bytes);
       const int version = wire::decode<int>(bytes).value_or(0);
-      if (!card || version != protocol_version) other_version(rank, version).raise();
-      if (card->host == mine.host && card->pid_namespace == mine.pid_namespace) {
-        newcomers_.follow(rank, card->pid);
+      if (!info || version != protocol_version) other_version(rank, version).raise();
+      if (info->host == mine.host && info->pid_namespace == mine.pid_namespace) {
+        forming_.follow(rank, info->pid);
       }
-      cards[static_cast<std::size_t>(rank)] = *card;
+      infos[static_cast<std::size_t>(rank)] = *info;
     });
-    return cards;
+    return infos;
   }
 
-  std::unique_ptr<Roster> meet_here(std::uint64_t id, std::uint64_t socket, const Ranks& ranks) {
-    Party party = meet(std::to_string(socket), ranks, newcomers_, settings_, newcomers_);
-    Participant& participant = *request_.participant;
-    if (is_whole_job()) participant.set_job(id, request_.position);
-    if (is_whole_job() || party.arena.header().crowded) {
-      participant.set_crowded(party.arena.header().crowded);
+  std::unique_ptr<GroupState> meet_here(std::uint64_t id, std::uint64_t socket,
+                                        const Ranks& ranks) {
+    Host host = meet(std::to_string(socket), ranks, forming_, settings_, forming_);
+    arena_.emplace(std::move(host.arena));
+    ProcessState& process_state = *request_.process_state;
+    if (is_whole_job()) process_state.set_job(id, request_.position);
+    if (is_whole_job() || arena_->header().crowded) {
+      process_state.set_crowded(arena_->header().crowded);
     }
-    return std::make_unique<Roster>(participant, request_.options.name, request_.position, id,
-                                    std::move(party));
+    return std::make_unique<GroupState>(process_state, request_.options.name, request_.position, id,
+                                        std::move(host.local));
   }
 
-  Group on_one_host(std::unique_ptr<Roster> roster) {
-    auto engine = std::make_unique<HostEngine>(roster->party(), kernels_);
-    std::vector<Ranks> hosts{roster->everyone()};
-    return finish(std::move(roster), std::move(engine), std::move(hosts), "");
+  Group on_one_host(std::unique_ptr<GroupState> group_state) {
+    auto engine =
+        std::make_unique<HostEngine>(group_state->local(), std::move(arena_.value()), kernels_);
+    std::vector<Ranks> hosts{group_state->everyone()};
+    return finish(std::move(group_state), std::move(engine), std::move(hosts), "");
   }
 
-  Group finish(std::unique_ptr<Roster> roster, std::unique_ptr<Engine> engine,
+  Group finish(std::unique_ptr<GroupState> group_state, std::unique_ptr<Engine> engine,
                std::vector<Ranks> hosts, std::string address) {
-    return Group(Core::create({.participant = request_.participant,
+    return Group(Core::create({.process_state = request_.process_state,
                                .settings = settings_,
                                .timeout = request_.options.timeout,
                                .hosts = std::move(hosts),
                                .address = std::move(address),
-                               .roster = std::move(roster),
+                               .group_state = std::move(group_state),
                                .engine = std::move(engine)}));
   }
 
   const JoinRequest& request_;
   const Settings& settings_;
   const kernels::Kernels& kernels_;
-  Newcomers newcomers_;
+  FormingGroup forming_;
+  std::optional<Arena> arena_;
 };
 
 }  // namespace
@@ -220,22 +227,23 @@ std::optional<Group> Group::subgroup(const std::vector<int>& ranks, const CallOp
                                   ", which is repeated or not a rank of this group");
     }
   }
-  const detail::Roster& roster = core_->roster();
+  const detail::GroupState& group_state = core_->group_state();
   if (core_->parts().hosts.size() > 1) {
     throw std::invalid_argument("subgroup: a group that spans hosts is split through PyTorch");
   }
   barrier(options.with_label("subgroup(" + listed + ")"));
-  const std::string name = std::to_string(roster.id()) + "/" + std::to_string(core_->draw_serial());
+  const std::string name =
+      std::to_string(group_state.id()) + "/" + std::to_string(core_->draw_serial());
   const auto me = std::ranges::find(ranks, rank());
   if (me == ranks.end()) return std::nullopt;
   return detail::join_by_name(
-      name,
-      {.position = {static_cast<int>(me - ranks.begin()), static_cast<int>(ranks.size())},
-       .options = {.name = roster.name() + "[" + listed + "]", .timeout = core_->parts().timeout},
-       .parent = *this,
-       .parent_ranks = ranks,
-       .settings = core_->parts().settings,
-       .participant = core_->parts().participant});
+      name, {.position = {static_cast<int>(me - ranks.begin()), static_cast<int>(ranks.size())},
+             .options = {.name = group_state.name() + "[" + listed + "]",
+                         .timeout = core_->parts().timeout},
+             .parent = *this,
+             .parent_ranks = ranks,
+             .settings = core_->parts().settings,
+             .process_state = core_->parts().process_state});
 }
 
 }  // namespace instep

@@ -19,9 +19,9 @@ struct JoinRequest {
   std::optional<Group> parent = std::nullopt;
   Ranks parent_ranks = {};
   /// A host that every rank can reach. The route to it picks this rank's network address.
-  std::string landmark = {};
+  std::string store_host = {};
   Settings settings = Settings::from_environment();
-  std::shared_ptr<Participant> participant = Participant::of_this_process();
+  std::shared_ptr<ProcessState> process_state = ProcessState::of_this_process();
 };
 
 /// A key-value store that all members reach, with keys of this one meeting.

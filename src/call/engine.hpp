@@ -5,8 +5,8 @@
 #include <memory>
 #include <vector>
 
+#include "call/digest.hpp"
 #include "call/link.hpp"
-#include "call/pledge.hpp"
 #include "instep/detail/function_ref.hpp"
 #include "instep/detail/network.hpp"
 #include "os/doorbell.hpp"

@@ -29,7 +29,7 @@ struct Frame {
 };
 
 /// A frame and what follows it. The note says what the sender did, in case of a mismatch.
-struct Parcel {
+struct Packet {
   Frame frame;
   std::span<const std::byte> payload;
   std::string_view note;
@@ -51,12 +51,12 @@ class Link {
   [[nodiscard]] virtual std::size_t piece_bytes(std::size_t total) const = 0;
 
   /// False if there is no room yet.
-  virtual bool try_send(const Parcel& parcel) = 0;
+  virtual bool try_send(const Packet& packet) = 0;
   /// Whether all that was sent would arrive even if this process ended now.
   virtual bool settled() = 0;
 
-  /// The next parcel, valid until pop().
-  virtual std::optional<Parcel> peek() = 0;
+  /// The next packet, valid until pop().
+  virtual std::optional<Packet> peek() = 0;
   virtual void pop() = 0;
 };
 

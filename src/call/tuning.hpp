@@ -10,6 +10,8 @@ namespace instep::detail::tuning {
 inline constexpr std::size_t KiB = 1024;
 inline constexpr std::size_t MiB = 1024 * KiB;
 inline constexpr std::size_t cache_line = 64;
+/// CPUs fetch cache lines in pairs, so words with different writers stand this far apart.
+inline constexpr std::size_t apart = 2 * cache_line;
 
 // Shared memory per rank: two stages, and the message rings to all peers together.
 inline constexpr std::size_t stage_bytes = 2 * MiB;

@@ -8,20 +8,26 @@
 #include <thread>
 
 #include "call/wire.hpp"
-#include "cluster/connect.hpp"
+#include "monitor/group_state.hpp"
 
 namespace instep::detail {
+
+/// An open connection to a rank on another host.
+struct Contact {
+  os::Fd socket;
+  Identity identity;
+};
 
 enum class Topic : std::uint8_t {
   inquiry,
   answer,
   failure,
-  testimony,
+  mismatched,
   goodbye,
-  word,
+  digest,
   add,
   added,
-  parcel,
+  packet,
   credit,
 };
 

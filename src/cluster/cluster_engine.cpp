@@ -2,25 +2,27 @@
 
 namespace instep::detail {
 
-ClusterEngine::ClusterEngine(Roster& roster, std::vector<Ranks> hosts,
+ClusterEngine::ClusterEngine(GroupState& group_state, Arena arena, std::vector<Ranks> hosts,
                              std::map<int, Contact> contacts, const Settings& settings,
                              const kernels::Kernels& kernels, std::size_t chunk_bytes)
-    : roster_(roster),
-      host_(roster.party(), kernels),
-      control_(roster, std::move(contacts), settings, chunk_bytes),
-      leaders_(roster, std::move(hosts), control_),
+    : group_state_(group_state),
+      host_(group_state.local(), std::move(arena), kernels),
+      control_(group_state, std::move(contacts), settings, chunk_bytes),
+      leaders_(group_state, std::move(hosts), control_),
       levels_{.host = host_,
               .leaders = leaders_,
               .kernels = kernels,
-              .me = roster.me(),
+              .me = group_state.me(),
               .chunk_bytes = chunk_bytes} {}
 
 std::uint64_t ClusterEngine::agree(const Call& call, Waiter& waiter) {
   // No rank anywhere can finish before this host has gathered, so any loss ends this first wait.
-  const Pledge here = host_.agree(pledge_of(call, roster_.me()), waiter, roster_.everyone());
-  Pledge all;
+  const CallDigest here =
+      host_.agree(digest_of(call, group_state_.me()), waiter, group_state_.everyone());
+  CallDigest all;
   if (leaders_.includes_me()) {
-    for (const Pledge& there : leaders_.tell(std::vector(leaders_.hosts().size(), here), waiter)) {
+    for (const CallDigest& there :
+         leaders_.exchange(std::vector(leaders_.hosts().size(), here), waiter)) {
       if (there.fingerprint != here.fingerprint) throw Disagreement();
       all.merge(there);
     }
@@ -40,8 +42,8 @@ void ClusterEngine::run(const Call& call, Waiter& waiter) {
 }
 
 Link& ClusterEngine::link(int peer) {
-  const int seat = roster_.seat_of(peer);
-  return seat < 0 ? control_.link(peer) : host_.link(seat);
+  const int local_rank = group_state_.local_rank_of(peer);
+  return local_rank < 0 ? control_.link(peer) : host_.link(local_rank);
 }
 
 void ClusterEngine::attach(const std::shared_ptr<Network>& network) {
@@ -50,13 +52,14 @@ void ClusterEngine::attach(const std::shared_ptr<Network>& network) {
 }
 
 std::int64_t ClusterEngine::add(int owner, int counter, std::int64_t amount, Waiter& waiter) {
-  if (const int seat = roster_.seat_of(owner); seat >= 0) {
-    return host_.add(seat, counter, amount, waiter);
+  if (const int local_rank = group_state_.local_rank_of(owner); local_rank >= 0) {
+    return host_.add(local_rank, counter, amount, waiter);
   }
   const std::uint64_t request = control_.request_add(owner, counter, amount);
   std::optional<std::int64_t> earlier;
   waiter.wait(
-      roster_.own_seat().bell, [&] { return (earlier = control_.take_sum(request)).has_value(); },
+      group_state_.own_slot().bell,
+      [&] { return (earlier = control_.take_sum(request)).has_value(); },
       [&] { return Ranks{owner}; });
   return earlier.value_or(0);
 }

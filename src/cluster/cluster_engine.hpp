@@ -7,8 +7,9 @@ namespace instep::detail {
 
 class ClusterEngine final : public Engine {
  public:
-  ClusterEngine(Roster& roster, std::vector<Ranks> hosts, std::map<int, Contact> contacts,
-                const Settings& settings, const kernels::Kernels& kernels, std::size_t chunk_bytes);
+  ClusterEngine(GroupState& group_state, Arena arena, std::vector<Ranks> hosts,
+                std::map<int, Contact> contacts, const Settings& settings,
+                const kernels::Kernels& kernels, std::size_t chunk_bytes);
 
   void run(const Call& call, Waiter& waiter) override;
   Link& link(int peer) override;
@@ -19,7 +20,7 @@ class ClusterEngine final : public Engine {
   /// Returns the longest block of the call, once all ranks have made it alike.
   std::uint64_t agree(const Call& call, Waiter& waiter);
 
-  Roster& roster_;
+  GroupState& group_state_;
   HostEngine host_;
   Control control_;
   Leaders leaders_;

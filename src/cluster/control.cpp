@@ -1,11 +1,11 @@
 #include "cluster/control.hpp"
 
-#include "host/participant.hpp"
+#include "monitor/process_state.hpp"
 
 namespace instep::detail {
 namespace {
 
-/// A rank may finish a call and go while its leader's last word is still on another connection.
+/// A rank may finish a call and go while its leader's last digest is still on another connection.
 constexpr std::chrono::milliseconds departure_delay{100};
 
 struct Answer {
@@ -33,14 +33,14 @@ bool with_decoded(std::string_view body, Use use) {
 
 }  // namespace
 
-Control::Control(Roster& roster, std::map<int, Contact> contacts, const Settings& settings,
+Control::Control(GroupState& group_state, std::map<int, Contact> contacts, const Settings& settings,
                  std::size_t piece_bytes)
-    : roster_(roster), channel_(contacts, settings.host_timeout) {
+    : group_state_(group_state), channel_(contacts, settings.host_timeout) {
   for (const auto& [rank, contact] : contacts) {
     peers_[rank].state.identity = contact.identity;
-    links_.try_emplace(rank, rank, channel_, roster.own_seat().bell, piece_bytes);
+    links_.try_emplace(rank, rank, channel_, group_state.own_slot().bell, piece_bytes);
   }
-  roster.set_remote(*this);
+  group_state.set_remote(*this);
   channel_.start(*this);
 }
 
@@ -71,8 +71,8 @@ void Control::announce(const Failure& failure) {
   channel_.send_to_all(Topic::failure, wire::encode(failure));
 }
 
-void Control::announce(const Testimony& testimony) {
-  channel_.send_to_all(Topic::testimony, wire::encode(testimony));
+void Control::announce(const MismatchedCall& mismatched) {
+  channel_.send_to_all(Topic::mismatched, wire::encode(mismatched));
 }
 
 void Control::say_goodbye(const std::string& how) { channel_.send_to_all(Topic::goodbye, how); }
@@ -81,17 +81,17 @@ void Control::attach(const std::shared_ptr<Network>& network) {
   for (auto& [rank, link] : links_) link.attach(network);
 }
 
-void Control::send_word(int rank, const Pledge& word) {
-  channel_.send(rank, Topic::word, wire::encode(word));
+void Control::send_digest(int rank, const CallDigest& digest) {
+  channel_.send(rank, Topic::digest, wire::encode(digest));
 }
 
-std::optional<Pledge> Control::take_word(int rank) {
+std::optional<CallDigest> Control::take_digest(int rank) {
   const std::scoped_lock lock(mutex_);
-  std::deque<Pledge>& words = peers_.at(rank).words;
-  if (words.empty()) return std::nullopt;
-  const Pledge word = words.front();
-  words.pop_front();
-  return word;
+  std::deque<CallDigest>& digests = peers_.at(rank).digests;
+  if (digests.empty()) return std::nullopt;
+  const CallDigest digest = digests.front();
+  digests.pop_front();
+  return digest;
 }
 
 std::uint64_t Control::request_add(int owner, int counter, std::int64_t amount) {
@@ -109,26 +109,27 @@ std::optional<std::int64_t> Control::take_sum(std::uint64_t request) {
 
 bool Control::on_message(int rank, Topic topic, std::string_view body) {
   const bool understood = handle(rank, topic, body);
-  roster_.own_seat().bell.ring();
+  group_state_.own_slot().bell.ring();
   return understood;
 }
 
 bool Control::handle(int rank, Topic topic, std::string_view body) {
   Peer& peer = peers_.at(rank);
   switch (topic) {
-    case Topic::parcel:
-      return link(rank).on_parcel(body);
+    case Topic::packet:
+      return link(rank).on_packet(body);
     case Topic::credit:
       return link(rank).on_credit(body);
-    case Topic::word:
-      return with_decoded<Pledge>(body, [&](const Pledge& word) {
+    case Topic::digest:
+      return with_decoded<CallDigest>(body, [&](const CallDigest& digest) {
         const std::scoped_lock lock(mutex_);
-        peer.words.push_back(word);
+        peer.digests.push_back(digest);
       });
     case Topic::inquiry: {
       // Relaxed: it only names who is late.
-      const Answer answer{roster_.own_seat().asked.load(std::memory_order_relaxed),
-                          read_board(roster_.participant().board().memory()).value_or(Report{})};
+      const Answer answer{
+          group_state_.own_slot().asked.load(std::memory_order_relaxed),
+          read_board(group_state_.process_state().board().memory()).value_or(Report{})};
       channel_.send(rank, Topic::answer, wire::encode(answer));
       return true;
     }
@@ -141,18 +142,19 @@ bool Control::handle(int rank, Topic topic, std::string_view body) {
         peer.awaits_answer = false;
       });
     case Topic::failure:
-      return with_decoded<Failure>(body, [&](const Failure& failure) { roster_.adopt(failure); });
-    case Topic::testimony:
-      return with_decoded<Testimony>(body, [&](const Testimony& testimony) {
+      return with_decoded<Failure>(body,
+                                   [&](const Failure& failure) { group_state_.adopt(failure); });
+    case Topic::mismatched:
+      return with_decoded<MismatchedCall>(body, [&](const MismatchedCall& mismatched) {
         const std::scoped_lock lock(mutex_);
-        peer.state.testimony = testimony;
-        roster_.note_dispute(testimony.call);
+        peer.state.mismatched = mismatched;
+        group_state_.note_mismatch(mismatched.call);
       });
     case Topic::add:
       return with_decoded<Addition>(body, [&](Addition addition) {
         // Relaxed: a counter hands out numbers, and guards no data.
         addition.amount =
-            roster_.own_seat().counters[addition.counter % counters_per_rank].fetch_add(
+            group_state_.own_slot().counters[addition.counter % counters_per_rank].fetch_add(
                 addition.amount, std::memory_order_relaxed);
         channel_.send(rank, Topic::added, wire::encode(addition));
       });

@@ -4,13 +4,13 @@
 #include <deque>
 #include <map>
 
-#include "cluster/far_link.hpp"
+#include "cluster/remote_link.hpp"
 
 namespace instep::detail {
 
 class Control final : public Remote, private Channel::Listener {
  public:
-  Control(Roster& roster, std::map<int, Contact> contacts, const Settings& settings,
+  Control(GroupState& group_state, std::map<int, Contact> contacts, const Settings& settings,
           std::size_t piece_bytes);
   Control(const Control&) = delete;
   Control& operator=(const Control&) = delete;
@@ -20,15 +20,15 @@ class Control final : public Remote, private Channel::Listener {
   [[nodiscard]] std::optional<std::string> departure(int rank) const override;
   void inquire() override;
   void announce(const Failure& failure) override;
-  void announce(const Testimony& testimony) override;
+  void announce(const MismatchedCall& mismatched) override;
   void say_goodbye(const std::string& how) override;
 
   void attach(const std::shared_ptr<Network>& network);
-  FarLink& link(int rank) { return links_.at(rank); }
+  RemoteLink& link(int rank) { return links_.at(rank); }
 
-  /// Leaders' small exchanges within a collective. A word's arrival rings this rank's bell.
-  void send_word(int rank, const Pledge& word);
-  std::optional<Pledge> take_word(int rank);
+  /// Leaders' small exchanges within a collective. A digest's arrival rings this rank's bell.
+  void send_digest(int rank, const CallDigest& digest);
+  std::optional<CallDigest> take_digest(int rank);
 
   /// Asks the owner's channel thread to add to a counter. Returns the number of the request.
   std::uint64_t request_add(int owner, int counter, std::int64_t amount);
@@ -39,20 +39,20 @@ class Control final : public Remote, private Channel::Listener {
     RemoteState state;
     bool awaits_answer = false;
     std::chrono::steady_clock::time_point departed_at = {};
-    std::deque<Pledge> words = {};
+    std::deque<CallDigest> digests = {};
   };
 
   bool on_message(int rank, Topic topic, std::string_view body) override;
   bool handle(int rank, Topic topic, std::string_view body);
   void on_loss(int rank, const std::string& how) override;
 
-  Roster& roster_;
+  GroupState& group_state_;
   mutable std::mutex mutex_;
   std::map<int, Peer> peers_;
   std::map<std::uint64_t, std::int64_t> sums_;
   std::uint64_t requests_ = 0;
   Channel channel_;
-  std::map<int, FarLink> links_;
+  std::map<int, RemoteLink> links_;
 };
 
 }  // namespace instep::detail

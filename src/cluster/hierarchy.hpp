@@ -14,13 +14,13 @@ struct Hierarchy {
   std::size_t chunk_bytes;  ///< About what one round carries.
   std::vector<std::byte> scratch = {};
 
-  [[nodiscard]] std::size_t neighbours() const {
+  [[nodiscard]] std::size_t local_size() const {
     return leaders.hosts()[leaders.own_host()].size();
   }
 
   /// Gives every rank of this host the leader's `value`.
   void share(std::uint64_t& value, Waiter& waiter) const {
-    if (neighbours() > 1) host.run(broadcast_call(std::span(&value, 1), 0, {}), waiter);
+    if (local_size() > 1) host.run(broadcast_call(std::span(&value, 1), 0, {}), waiter);
   }
 };
 

@@ -8,28 +8,28 @@ constexpr std::chrono::seconds patience_for_cause{2};
 
 }  // namespace
 
-Leaders::Leaders(const Roster& roster, std::vector<Ranks> hosts, Control& control)
-    : roster_(roster),
+Leaders::Leaders(const GroupState& group_state, std::vector<Ranks> hosts, Control& control)
+    : group_state_(group_state),
       hosts_(std::move(hosts)),
-      host_of_(roster.everyone().size()),
+      host_of_(group_state.everyone().size()),
       control_(control) {
   for (std::size_t host = 0; host < hosts_.size(); ++host) {
     for (const int rank : hosts_[host]) host_of_[static_cast<std::size_t>(rank)] = host;
   }
 }
 
-std::vector<Pledge> Leaders::tell(std::vector<Pledge> words, Waiter& waiter) {
+std::vector<CallDigest> Leaders::exchange(std::vector<CallDigest> digests, Waiter& waiter) {
   std::vector<std::size_t> silent;
   for (std::size_t host = 0; host < hosts_.size(); ++host) {
     if (host == own_host()) continue;
-    control_.send_word(hosts_[host].front(), words[host]);
+    control_.send_digest(hosts_[host].front(), digests[host]);
     silent.push_back(host);
   }
   const auto all_heard = [&] {
     std::erase_if(silent, [&](std::size_t host) {
-      const auto word = control_.take_word(hosts_[host].front());
-      if (word) words[host] = *word;
-      return word.has_value();
+      const auto digest = control_.take_digest(hosts_[host].front());
+      if (digest) digests[host] = *digest;
+      return digest.has_value();
     });
     return silent.empty();
   };
@@ -41,47 +41,47 @@ std::vector<Pledge> Leaders::tell(std::vector<Pledge> words, Waiter& waiter) {
     }
     return ranks;
   };
-  waiter.wait(roster_.own_seat().bell, all_heard, needed);
-  return words;
+  waiter.wait(group_state_.own_slot().bell, all_heard, needed);
+  return digests;
 }
 
-bool Leaders::has_landed() {
+bool Leaders::has_finished() {
   const std::scoped_lock lock(mutex_);
   if (!outcome_) return false;
-  if (outcome_->complaint && std::chrono::steady_clock::now() - outcome_->at > patience_for_cause) {
-    throw Error("the network between the hosts failed: " + *outcome_->complaint);
+  if (outcome_->error && std::chrono::steady_clock::now() - outcome_->at > patience_for_cause) {
+    throw Error("the network between the hosts failed: " + *outcome_->error);
   }
-  return !outcome_->complaint;
+  return !outcome_->error;
 }
 
 void Leaders::transfer(const std::vector<std::span<std::byte>>& sends,
                        const std::vector<std::span<std::byte>>& receives, Waiter& waiter) {
-  if (!network_) throw Error("this group spans hosts, but has no network to carry its data");
-  os::Doorbell& bell = roster_.own_seat().bell;
-  Shipment shipment{.network = network_,
+  if (!network_) throw Error("this group spans hosts, but has no network to run its data");
+  os::Doorbell& bell = group_state_.own_slot().bell;
+  Transfer transfer{.network = network_,
                     .lane = collective_lane,
                     .sends = {},
                     .receives = {},
                     .memory = buffers_,
-                    .on_end = [this, &bell](const auto& complaint) {
+                    .on_end = [this, &bell](const auto& error) {
                       const std::scoped_lock lock(mutex_);
-                      outcome_ = {complaint, std::chrono::steady_clock::now()};
+                      outcome_ = {error, std::chrono::steady_clock::now()};
                       bell.ring();
                     }};
   // Each leader starts with the next host, so that they do not all address the same one at once.
   for (std::size_t turn = 1; turn < hosts_.size(); ++turn) {
     const std::size_t host = (own_host() + turn) % hosts_.size();
-    if (!sends[host].empty()) shipment.sends.push_back({sends[host], hosts_[host].front()});
+    if (!sends[host].empty()) transfer.sends.push_back({sends[host], hosts_[host].front()});
     if (!receives[host].empty())
-      shipment.receives.push_back({receives[host], hosts_[host].front()});
+      transfer.receives.push_back({receives[host], hosts_[host].front()});
   }
   {
     const std::scoped_lock lock(mutex_);
     outcome_.reset();
   }
-  courier_.submit(std::move(shipment));
-  waiter.wait(bell, [&] { return has_landed(); }, [&] { return roster_.everyone(); });
-  tell(std::vector<Pledge>(hosts_.size()), waiter);
+  transfers_.submit(std::move(transfer));
+  waiter.wait(bell, [&] { return has_finished(); }, [&] { return group_state_.everyone(); });
+  exchange(std::vector<CallDigest>(hosts_.size()), waiter);
 }
 
 }  // namespace instep::detail

@@ -13,7 +13,7 @@ struct NetworkBuffers {
 
 class Leaders {
  public:
-  Leaders(const Roster& roster, std::vector<Ranks> hosts, Control& control);
+  Leaders(const GroupState& group_state, std::vector<Ranks> hosts, Control& control);
 
   void attach(const std::shared_ptr<Network>& network) { network_ = network; }
 
@@ -21,12 +21,12 @@ class Leaders {
   [[nodiscard]] std::size_t host_of(int rank) const {
     return host_of_[static_cast<std::size_t>(rank)];
   }
-  [[nodiscard]] std::size_t own_host() const { return host_of(roster_.me().rank); }
-  [[nodiscard]] bool includes_me() const { return roster_.party().seat == 0; }
+  [[nodiscard]] std::size_t own_host() const { return host_of(group_state_.me().rank); }
+  [[nodiscard]] bool includes_me() const { return group_state_.local().local_rank == 0; }
   [[nodiscard]] NetworkBuffers& buffers() const { return *buffers_; }
 
-  /// Sends each other leader its entry of `words`, and returns theirs. This host's entry stays.
-  std::vector<Pledge> tell(std::vector<Pledge> words, Waiter& waiter);
+  /// Sends each other leader its entry of `digests`, and returns theirs. This host's entry stays.
+  std::vector<CallDigest> exchange(std::vector<CallDigest> digests, Waiter& waiter);
 
   /// One entry for each host, within buffers(); this host's are ignored. Returns only when every
   /// leader has all its data, so that none can exit with some still on its way.
@@ -35,13 +35,13 @@ class Leaders {
 
  private:
   struct Outcome {
-    std::optional<std::string> complaint;
+    std::optional<std::string> error;
     std::chrono::steady_clock::time_point at;
   };
 
-  bool has_landed();
+  bool has_finished();
 
-  const Roster& roster_;
+  const GroupState& group_state_;
   std::vector<Ranks> hosts_;
   std::vector<std::size_t> host_of_;
   Control& control_;
@@ -49,7 +49,7 @@ class Leaders {
   std::shared_ptr<NetworkBuffers> buffers_ = std::make_shared<NetworkBuffers>();
   std::mutex mutex_;
   std::optional<Outcome> outcome_;
-  Courier courier_;
+  TransferThread transfers_;
 };
 
 /// Makes `buffer` at least `bytes` long, and returns that much of it.

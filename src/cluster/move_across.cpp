@@ -69,8 +69,8 @@ class Mover {
 
   /// Returns the whole host's bundles on the leader.
   std::span<std::byte> collect(std::span<std::byte> mine) {
-    if (levels_.neighbours() == 1) return mine;
-    std::vector<std::size_t> sizes(levels_.neighbours());
+    if (levels_.local_size() == 1) return mine;
+    std::vector<std::size_t> sizes(levels_.local_size());
     const std::size_t size = mine.size();
     levels_.host.run(gather_call(std::span(&size, 1), std::span(sizes), 0, {}), waiter_);
     const auto all = room_in(leaders_.buffers().inbound, std::reduce(sizes.begin(), sizes.end()));
@@ -81,17 +81,17 @@ class Mover {
   /// Returns the pieces for this host from all hosts.
   std::span<std::byte> cross(std::span<const std::byte> collected) {
     const auto sends = sort_by_host(collected);
-    std::vector<Pledge> sizes;
+    std::vector<CallDigest> sizes;
     sizes.reserve(sends.size());
     for (const auto& bundle : sends) sizes.push_back({.longest = bundle.size()});
-    sizes = leaders_.tell(std::move(sizes), waiter_);
+    sizes = leaders_.exchange(std::move(sizes), waiter_);
 
     std::size_t total = 0;
-    for (const Pledge& size : sizes) total += size.longest;
+    for (const CallDigest& size : sizes) total += size.longest;
     const auto arrived = room_in(leaders_.buffers().inbound, total);
     std::vector<std::span<std::byte>> receives;
     receives.reserve(sizes.size());
-    for (std::size_t first = 0; const Pledge& size : sizes) {
+    for (std::size_t first = 0; const CallDigest& size : sizes) {
       receives.push_back(arrived.subspan(std::exchange(first, first + size.longest), size.longest));
     }
     kernels::copy_bytes(sends[leaders_.own_host()], receives[leaders_.own_host()].data());

@@ -20,7 +20,7 @@ std::string doing(const PeerState& peer) {
   if (peer.silent) return "does not answer: it is stopped, or its host is cut off";
   if (!peer.report) return "has not arrived";
   const Report& report = *peer.report;
-  const auto wait = std::ranges::find(report.waits, Stance::blocking, &WaitReport::stance);
+  const auto wait = std::ranges::find(report.waits, WaitMode::blocking, &WaitReport::mode);
   if (wait != report.waits.end()) {
     return "has waited " + duration_text(wait->seconds) + " in " +
            place_of(wait->call, wait->group_name, wait->site);

@@ -18,16 +18,16 @@ bool can_end(const WaitReport& wait, const Processes& stuck) {
 }
 
 /// Starts from all who wait, and frees each with a wait that the free can end, until none is left.
-Processes stuck_processes(const Survey& survey, bool free_threads_help) {
+Processes stuck_processes(const Reports& reports, bool free_threads_help) {
   Processes stuck;
-  for (const auto& [process, report] : survey) {
+  for (const auto& [process, report] : reports) {
     if (!report.waits.empty() && !(free_threads_help && report.has_free_thread)) {
       stuck.insert(process);
     }
   }
   for (std::size_t before = stuck.size() + 1; stuck.size() < before;) {
     before = stuck.size();
-    for (const auto& [process, report] : survey) {
+    for (const auto& [process, report] : reports) {
       const auto ends = [&](const WaitReport& wait) { return can_end(wait, stuck); };
       if (std::ranges::any_of(report.waits, ends)) stuck.erase(process);
     }
@@ -36,11 +36,11 @@ Processes stuck_processes(const Survey& survey, bool free_threads_help) {
 }
 
 /// The stuck processes that `start` waits for, directly or not.
-Processes reached_from(std::uint64_t start, const Survey& survey, const Processes& stuck) {
+Processes reached_from(std::uint64_t start, const Reports& reports, const Processes& stuck) {
   Processes reached;
   std::vector<std::uint64_t> next{start};
   while (!next.empty()) {
-    const Report& report = survey.at(next.back());
+    const Report& report = reports.at(next.back());
     next.pop_back();
     for (const WaitReport& wait : report.waits) {
       for (const Identity& peer : wait.awaited) {
@@ -69,7 +69,7 @@ bool Deadlock::has_waits_of(const Deadlock& earlier) const {
 }
 
 bool Deadlock::confirms(const Deadlock& earlier) const {
-  // Two beats, since the look behind the first may have begun before the earlier survey.
+  // Two beats, since the look behind the first may have begun before the earlier reports.
   return has_waits_of(earlier) &&
          all_waits(*this, earlier,
                    [](const WaitReport& a, const WaitReport& b) { return a.beat >= b.beat + 2; });
@@ -96,22 +96,22 @@ Failure Deadlock::explain() const {
   return failure;
 }
 
-std::optional<Deadlock> find_deadlock(Survey survey, std::uint64_t process) {
-  for (auto& [ignored, report] : survey) {
-    std::erase_if(report.waits, [](const auto& wait) { return wait.stance == Stance::background; });
+std::optional<Deadlock> find_deadlock(Reports reports, std::uint64_t process) {
+  for (auto& [ignored, report] : reports) {
+    std::erase_if(report.waits, [](const auto& wait) { return wait.mode == WaitMode::background; });
   }
-  Processes stuck = stuck_processes(survey, true);
+  Processes stuck = stuck_processes(reports, true);
   const bool certain = stuck.contains(process);
-  if (!certain) stuck = stuck_processes(survey, false);
+  if (!certain) stuck = stuck_processes(reports, false);
   if (!stuck.contains(process)) return std::nullopt;
 
   Deadlock deadlock{.stuck = {}, .cycle = {}, .certain = certain};
-  Processes involved = reached_from(process, survey, stuck);
+  Processes involved = reached_from(process, reports, stuck);
   involved.insert(process);
   for (const std::uint64_t member : involved) {
-    deadlock.stuck.push_back(survey.at(member));
-    if (reached_from(member, survey, stuck).contains(member)) {
-      deadlock.cycle.push_back(survey.at(member).identity.job_rank);
+    deadlock.stuck.push_back(reports.at(member));
+    if (reached_from(member, reports, stuck).contains(member)) {
+      deadlock.cycle.push_back(reports.at(member).identity.job_rank);
     }
   }
   std::ranges::sort(deadlock.stuck, {}, [](const Report& report) {

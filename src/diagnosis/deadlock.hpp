@@ -12,7 +12,7 @@
 namespace instep::detail {
 
 /// Reports by process. One without a report counts as running.
-using Survey = std::map<std::uint64_t, Report>;
+using Reports = std::map<std::uint64_t, Report>;
 
 struct Deadlock {
   std::vector<Report> stuck;  ///< The cycle and whoever leads to it, by rank, with their waits.
@@ -28,6 +28,6 @@ struct Deadlock {
 };
 
 /// The deadlock that keeps `process` waiting, if there is one.
-std::optional<Deadlock> find_deadlock(Survey survey, std::uint64_t process);
+std::optional<Deadlock> find_deadlock(Reports reports, std::uint64_t process);
 
 }  // namespace instep::detail

@@ -12,8 +12,8 @@
 
 namespace instep::detail {
 
-/// A rank's own account of a call in dispute.
-struct Account {
+/// A rank's own description of a call in dispute.
+struct CallDescription {
   struct Block {
     int peer = 0;
     std::uint64_t signature = 0;
@@ -36,11 +36,11 @@ struct Account {
   }
 };
 
-Account account_of(const Call& call, Position me, Site site);
+CallDescription description_of(const Call& call, Position me, Site site);
 
-/// `accounts` has an entry for each rank, empty for those that have not reached the call.
+/// `descriptions` has an entry for each rank, empty for those that have not reached the call.
 Failure explain_mismatch(const std::string& group, std::uint64_t call,
-                         const std::vector<std::optional<Account>>& accounts,
+                         const std::vector<std::optional<CallDescription>>& descriptions,
                          const std::vector<int>& job_ranks);
 
 struct MessageEnd {

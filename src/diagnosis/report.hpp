@@ -9,7 +9,7 @@
 
 namespace instep::detail {
 
-enum class Stance : std::uint8_t {
+enum class WaitMode : std::uint8_t {
   background,  ///< One of instep's threads waits, and the user's go on.
   presumed,    ///< The same, but the user's thread seems to be waiting for it.
   blocking,    ///< The user's thread waits.
@@ -26,7 +26,7 @@ struct WaitReport {
   std::uint64_t serial = 0;  ///< With `stage`, changes whenever the wait has moved on.
   std::uint64_t stage = 0;
   std::uint64_t beat = 0;  ///< Grows each time that the waiter has looked and is still waiting.
-  Stance stance = Stance::blocking;
+  WaitMode mode = WaitMode::blocking;
   bool any = false;  ///< Whether one of the awaited is enough.
   std::vector<Identity> awaited;
   std::uint64_t group = 0;
@@ -36,7 +36,7 @@ struct WaitReport {
   double seconds = 0;
 
   static auto fields(auto& self) {
-    return std::tie(self.serial, self.stage, self.beat, self.stance, self.any, self.awaited,
+    return std::tie(self.serial, self.stage, self.beat, self.mode, self.any, self.awaited,
                     self.group, self.group_name, self.call, self.site, self.seconds);
   }
 };

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "group/core.hpp"
-#include "federated/flat.hpp"
 #include "coordination/segments.hpp"
+#include "federated/flat.hpp"
+#include "group/core.hpp"
 
 namespace instep {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "group/core.hpp"
-#include "host/participant.hpp"
+#include "monitor/process_state.hpp"
 
 namespace instep::detail {
 namespace {
@@ -62,7 +62,7 @@ ModelServer::ModelServer(RunChannel channel, std::span<const double> start, Upda
       over_(updates == 0) {
   if (channel_.group.size() == 1) return;
   thread_ = std::thread([this] {
-    Participant::mark_own_thread();
+    ProcessState::mark_own_thread();
     try {
       serve(true);
     } catch (const std::exception& error) {
@@ -121,8 +121,8 @@ void ModelServer::serve(bool in_background) {
     try {
       if (!answer(core.probe(clients, channel_.tag, true, idle).value().source)) return;
     } catch (const PeerLostError& error) {
-      const Roster& roster = *core.parts().roster;
-      if (roster.messages_have_failed() || !roster.departures({0}).empty()) throw;
+      const GroupState& group_state = *core.parts().group_state;
+      if (group_state.messages_have_failed() || !group_state.departures({0}).empty()) throw;
       lock.lock();
       for (const int rank : error.ranks()) set_standing(rank, Standing::lost);
     }

@@ -4,8 +4,8 @@
 #include <mutex>
 #include <thread>
 
-#include "instep/group.hpp"
 #include "federated/global_model.hpp"
+#include "instep/group.hpp"
 
 namespace instep::detail {
 

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "instep/group.hpp"
 #include "federated/flat.hpp"
+#include "instep/group.hpp"
 
 namespace instep::detail {
 

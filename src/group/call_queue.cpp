@@ -1,7 +1,7 @@
 #include "group/call_queue.hpp"
 
 #include "group/collective.hpp"
-#include "host/wait.hpp"
+#include "monitor/wait.hpp"
 
 namespace instep::detail {
 
@@ -9,7 +9,7 @@ namespace instep::detail {
 class CallQueue::TaskWait final : public Wait {
  public:
   TaskWait(CallQueue& queue, const Task& task, Timeout timeout)
-      : Wait({.members = queue.context_.roster,
+      : Wait({.members = queue.context_.group_state,
               .settings = queue.context_.settings,
               .timeout = timeout,
               .pace = Pace::sleep,
@@ -20,7 +20,7 @@ class CallQueue::TaskWait final : public Wait {
   std::optional<Failure> obstacle() override { return std::nullopt; }
   Awaited awaited() override {
     const std::uint64_t running = number();
-    return {.ranks = queue_.context_.roster.late_for(running), .stage = running};
+    return {.ranks = queue_.context_.group_state.late_for(running), .stage = running};
   }
   std::string call() override { return describe(task_.call); }
   Site site() override { return task_.site(); }
@@ -32,9 +32,9 @@ class CallQueue::TaskWait final : public Wait {
 };
 
 std::uint64_t CallQueue::take_number() {
-  if (stopping_) context_.roster.cause().raise();
+  if (stopping_) context_.group_state.cause().raise();
   // Relaxed: peers read it only to name who is late.
-  context_.roster.own_seat().asked.store(++asked_, std::memory_order_relaxed);
+  context_.group_state.own_slot().asked.store(++asked_, std::memory_order_relaxed);
   return asked_;
 }
 
@@ -76,7 +76,7 @@ void CallQueue::start(const std::shared_ptr<Task>& task) {
 }
 
 void CallQueue::serve() {
-  Participant::mark_own_thread();
+  ProcessState::mark_own_thread();
   std::unique_lock lock(mutex_);
   serving_ = std::this_thread::get_id();
   while (true) {
@@ -100,7 +100,7 @@ void CallQueue::run_next(std::unique_lock<std::mutex>& lock) {
     error = std::current_exception();
   }
   release();
-  task->finish(std::move(error), context_.roster.participant());
+  task->finish(std::move(error), context_.group_state.process_state());
   task.reset();  // Outside the lock: the user's objects may go with it.
   lock.lock();
 }

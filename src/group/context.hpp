@@ -2,12 +2,12 @@
 #pragma once
 
 #include "call/settings.hpp"
-#include "host/roster.hpp"
+#include "monitor/group_state.hpp"
 
 namespace instep::detail {
 
 struct Context {
-  Roster& roster;
+  GroupState& group_state;
   Engine& engine;
   const Settings& settings;
   Timeout default_timeout;

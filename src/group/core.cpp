@@ -10,7 +10,7 @@ std::shared_ptr<Core> Core::create(Parts parts) {
             // A forked child has neither the threads nor the arena, and must not speak for the
             // rank.
             if (core->is_inherited()) return;
-            if (Participant::on_own_thread()) {
+            if (ProcessState::on_own_thread()) {
               // A callback held the last handle, and its thread cannot join itself.
               std::thread([core] { delete core; }).detach();
               return;
@@ -26,18 +26,18 @@ std::shared_ptr<Core> Core::create(Parts parts) {
 
 Core::Core(Parts parts)
     : parts_(std::move(parts)),
-      context_{.roster = *parts_.roster,
+      context_{.group_state = *parts_.group_state,
                .engine = *parts_.engine,
                .settings = parts_.settings,
                .default_timeout = parts_.timeout},
       queue_(context_),
       mailbox_(context_) {
-  parts_.participant->enroll(roster());
+  parts_.process_state->enroll(group_state());
 }
 
 Core::~Core() {
   close("");
-  parts_.participant->withdraw(roster());
+  parts_.process_state->withdraw(group_state());
 }
 
 void Core::check_process() const {
@@ -51,8 +51,8 @@ void Core::check_process() const {
 void Core::admit(const Call& call) {
   check_process();
   validate(call, me());
-  parts_.participant->note_thread();
-  parts_.participant->board().note_call(call, roster().name());
+  parts_.process_state->note_thread();
+  parts_.process_state->board().note_call(call, group_state().name());
 }
 
 int Core::run(const Call& call) {
@@ -76,7 +76,7 @@ std::shared_ptr<Task> Core::start(Call call, Completion completion) {
 void Core::wait(Task& task, std::optional<Timeout> timeout) {
   if (task.done()) return task.rethrow();
   check_process();
-  parts_.participant->note_thread();
+  parts_.process_state->note_thread();
   // A collective's own timeout runs on the queue's thread; a message has none until it is awaited.
   if (is_message(task.call.operation)) {
     mailbox_.wait(task, timeout.value_or(context_.timeout_of(task.call)));
@@ -107,16 +107,16 @@ std::int64_t Core::add(int owner, int counter, std::int64_t amount, const CallOp
 void Core::fail(Failure failure) {
   check_process();
   failure.call = queue_.current() + 1;
-  conclude(roster(), failure).raise();
+  conclude(group_state(), failure).raise();
 }
 
 void Core::abort(const std::string& how) const {
-  if (!is_inherited()) abandon(roster(), how);
+  if (!is_inherited()) abandon(group_state(), how);
 }
 
 void Core::close(const std::string& error) {
   if (is_inherited()) return;
-  const bool in_callback = Participant::on_own_thread();  // Which cannot wait for itself.
+  const bool in_callback = ProcessState::on_own_thread();  // Which cannot wait for itself.
   if (const auto task = queue_.unfinished(); task && error.empty() && !in_callback) {
     try {
       queue_.wait(*task, no_timeout);
@@ -124,8 +124,8 @@ void Core::close(const std::string& error) {
     }
   }
   // Calls that are still waiting see this rank among the departed, and end.
-  roster().leave(error.empty() ? "left the group: it closed the group, or its program ended"
-                               : "ended with " + error);
+  group_state().leave(error.empty() ? "left the group: it closed the group, or its program ended"
+                                    : "ended with " + error);
   if (in_callback) return;
   mailbox_.stop();
   queue_.stop();

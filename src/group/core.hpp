@@ -5,7 +5,7 @@
 
 #include "group/call_queue.hpp"
 #include "group/mailbox.hpp"
-#include "host/participant.hpp"
+#include "monitor/process_state.hpp"
 
 namespace instep::detail {
 
@@ -13,12 +13,12 @@ class Core : public std::enable_shared_from_this<Core> {
  public:
   /// In the order in which each depends on those before it.
   struct Parts {
-    std::shared_ptr<Participant> participant;
+    std::shared_ptr<ProcessState> process_state;
     Settings settings;
     Timeout timeout;
     std::vector<Ranks> hosts;
     std::string address;  ///< This rank's, if there are several hosts.
-    std::unique_ptr<Roster> roster;
+    std::unique_ptr<GroupState> group_state;
     std::unique_ptr<Engine> engine;
   };
 
@@ -31,8 +31,8 @@ class Core : public std::enable_shared_from_this<Core> {
   ~Core();
 
   [[nodiscard]] const Parts& parts() const { return parts_; }
-  [[nodiscard]] Roster& roster() const { return *parts_.roster; }
-  [[nodiscard]] Position me() const { return roster().me(); }
+  [[nodiscard]] GroupState& group_state() const { return *parts_.group_state; }
+  [[nodiscard]] Position me() const { return group_state().me(); }
   [[nodiscard]] bool is_inherited() const { return generation_ != os::fork_generation(); }
 
   /// Returns the sender, for a receive.

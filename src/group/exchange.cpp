@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "diagnosis/absence.hpp"
-#include "host/wait.hpp"
 #include "kernels/copy.hpp"
+#include "monitor/wait.hpp"
 
 namespace instep::detail {
 namespace {
@@ -67,33 +67,33 @@ bool fits(const Frame& frame, const Buffer& data) {
 }  // namespace
 
 Exchange::Exchange(const Context& context)
-    : roster_(context.roster), peers_(context.roster.everyone().size()) {
-  for (const int rank : roster_.everyone()) peer(rank).link = &context.engine.link(rank);
+    : group_state_(context.group_state), peers_(context.group_state.everyone().size()) {
+  for (const int rank : group_state_.everyone()) peer(rank).link = &context.engine.link(rank);
 }
 
-void Exchange::end(Transfer transfer, std::exception_ptr error) {
-  transfer.error = std::move(error);
-  ended_.push_back(std::move(transfer));
+void Exchange::end(Request request, std::exception_ptr error) {
+  request.error = std::move(error);
+  ended_.push_back(std::move(request));
   --open_;
 }
 
 void Exchange::post(std::shared_ptr<Task> task) {
   const Call& call = task->call;
-  Transfer transfer{.task = std::move(task)};
+  Request request{.task = std::move(task)};
   ++open_;
   if (call.operation == Operation::send) {
     Peer& to = peer(call.root);
-    if (!to.unsent.empty() || !try_first_frame(to, transfer))
-      to.unsent.push_back(std::move(transfer));
+    if (!to.unsent.empty() || !try_first_frame(to, request))
+      to.unsent.push_back(std::move(request));
     return;
   }
   const auto arrival = std::ranges::find_if(
       arrivals_, [&](const Arrival& each) { return wants(call, each.source, each.frame.tag); });
   if (arrival == arrivals_.end()) {
-    receives_.push_back(std::move(transfer));
+    receives_.push_back(std::move(request));
     return;
   }
-  match(std::move(transfer), arrival->source, {arrival->frame, arrival->payload, arrival->note},
+  match(std::move(request), arrival->source, {arrival->frame, arrival->payload, arrival->note},
         arrival->offer);
   write(peer(arrival->source));
   arrivals_.erase(arrival);
@@ -108,33 +108,33 @@ bool Exchange::try_send_at_once(const Call& send, const Site& runtime_site) {
 bool Exchange::try_receive_at_once(const Call& receive) {
   if (!idle() || !arrivals_.empty()) return false;
   Link& link = *peer(receive.root).link;
-  std::optional<Parcel> parcel;
-  spin_until([&] { return (parcel = link.peek()).has_value(); }, roster_.participant());
-  if (!parcel) return false;
-  const Frame& frame = parcel->frame;
+  std::optional<Packet> packet;
+  spin_until([&] { return (packet = link.peek()).has_value(); }, group_state_.process_state());
+  if (!packet) return false;
+  const Frame& frame = packet->frame;
   const Buffer& data = receive.output.whole();
   if (frame.kind != Frame::Kind::message || frame.tag != receive.tag || !fits(frame, data)) {
     return false;
   }
-  kernels::copy_bytes(parcel->payload, data.data);
+  kernels::copy_bytes(packet->payload, data.data);
   link.pop();
   return true;
 }
 
 void Exchange::progress() {
-  for (const int rank : roster_.everyone()) {
+  for (const int rank : group_state_.everyone()) {
     read(rank);
     write(peer(rank));
   }
 }
 
-bool Exchange::try_first_frame(Peer& to, Transfer& transfer) {
-  const Task& task = *transfer.task;
+bool Exchange::try_first_frame(Peer& to, Request& request) {
+  const Task& task = *request.task;
   if (!try_announce(*to.link, task.call, task.runtime_site())) return false;
   if (is_eager(*to.link, task.call)) {
-    end(std::move(transfer));
+    end(std::move(request));
   } else {
-    to.offered.emplace(to.offers_sent++, std::move(transfer));
+    to.offered.emplace(to.offers_sent++, std::move(request));
   }
   return true;
 }
@@ -153,18 +153,18 @@ void Exchange::write(Peer& to) {
 
 void Exchange::stream(Peer& to) {
   for (int turn = 0; turn < frames_per_turn && !to.sending.empty(); ++turn) {
-    auto& [offer, transfer] = *to.sending.begin();
-    const ConstBuffer& data = transfer.task->call.input.whole();
+    auto& [offer, request] = *to.sending.begin();
+    const ConstBuffer& data = request.task->call.input.whole();
     const std::size_t bytes =
-        std::min(to.link->piece_bytes(data.bytes()), data.bytes() - transfer.moved);
+        std::min(to.link->piece_bytes(data.bytes()), data.bytes() - request.moved);
     const Frame frame{.kind = Frame::Kind::data,
                       .payload_bytes = static_cast<std::uint32_t>(bytes),
                       .tag = offer};
-    if (!to.link->try_send({frame, {data.data + transfer.moved, bytes}, {}})) return;
+    if (!to.link->try_send({frame, {data.data + request.moved, bytes}, {}})) return;
     ++pieces_moved_;
-    transfer.moved += bytes;
-    if (transfer.moved == data.bytes()) {
-      to.unsettled.push_back(std::move(transfer));
+    request.moved += bytes;
+    if (request.moved == data.bytes()) {
+      to.unsettled.push_back(std::move(request));
       to.sending.erase(to.sending.begin());
     }
   }
@@ -174,19 +174,19 @@ void Exchange::stream(Peer& to) {
 bool Exchange::read(int source) {
   Link& link = *peer(source).link;
   for (int turn = 0; turn < frames_per_turn; ++turn) {
-    const std::optional<Parcel> parcel = link.peek();
-    if (!parcel) return false;
-    take(source, *parcel);
+    const std::optional<Packet> packet = link.peek();
+    if (!packet) return false;
+    take(source, *packet);
     link.pop();
   }
-  roster_.own_seat().bell.ring();  // So that a waiter comes back for the rest.
+  group_state_.own_slot().bell.ring();  // So that a waiter comes back for the rest.
   return true;
 }
 
-void Exchange::take(int source, const Parcel& parcel) {
+void Exchange::take(int source, const Packet& packet) {
   Peer& from = peer(source);
-  const Frame& frame = parcel.frame;
-  // The transfer that an accept or a piece refers to may have been given up meanwhile.
+  const Frame& frame = packet.frame;
+  // The request that an accept or a piece refers to may have been given up meanwhile.
   if (frame.kind == Frame::Kind::accept) {
     from.sending.insert(from.offered.extract(frame.tag));
     return;
@@ -194,38 +194,38 @@ void Exchange::take(int source, const Parcel& parcel) {
   if (frame.kind == Frame::Kind::data) {
     const auto found = from.receiving.find(frame.tag);
     if (found == from.receiving.end()) return;
-    Transfer& transfer = found->second;
-    const Buffer& data = transfer.task->call.output.whole();
-    kernels::copy_bytes(parcel.payload, data.data + transfer.moved);
+    Request& request = found->second;
+    const Buffer& data = request.task->call.output.whole();
+    kernels::copy_bytes(packet.payload, data.data + request.moved);
     ++pieces_moved_;
-    transfer.moved += parcel.payload.size();
-    if (transfer.moved == data.bytes()) end(std::move(from.receiving.extract(found).mapped()));
+    request.moved += packet.payload.size();
+    if (request.moved == data.bytes()) end(std::move(from.receiving.extract(found).mapped()));
     return;
   }
   const std::int64_t offer = frame.kind == Frame::Kind::offer ? from.offers_seen++ : 0;
   const auto receive = std::ranges::find_if(
-      receives_, [&](const Transfer& each) { return wants(each.task->call, source, frame.tag); });
+      receives_, [&](const Request& each) { return wants(each.task->call, source, frame.tag); });
   if (receive == receives_.end()) {
     arrivals_.push_back({source,
                          frame,
                          offer,
-                         {parcel.payload.begin(), parcel.payload.end()},
-                         std::string(parcel.note)});
+                         {packet.payload.begin(), packet.payload.end()},
+                         std::string(packet.note)});
     return;
   }
-  match(std::move(*receive), source, parcel, offer);
+  match(std::move(*receive), source, packet, offer);
   receives_.erase(receive);
 }
 
-void Exchange::match(Transfer receive, int source, const Parcel& parcel, std::int64_t offer) {
+void Exchange::match(Request receive, int source, const Packet& packet, std::int64_t offer) {
   const Buffer& data = receive.task->call.output.whole();
-  const Frame& frame = parcel.frame;
+  const Frame& frame = packet.frame;
   receive.task->source = source;
   if (!fits(frame, data)) {
-    const Failure failure = roster_.record(mismatch(*receive.task, source, parcel.note));
+    const Failure failure = group_state_.record(mismatch(*receive.task, source, packet.note));
     end(std::move(receive), failure.error());
   } else if (frame.kind == Frame::Kind::message) {
-    kernels::copy_bytes(parcel.payload, data.data);
+    kernels::copy_bytes(packet.payload, data.data);
     end(std::move(receive));
   } else {
     peer(source).accepts.push_back(offer);
@@ -235,31 +235,31 @@ void Exchange::match(Transfer receive, int source, const Parcel& parcel, std::in
 
 Failure Exchange::mismatch(const Task& receive, int source, std::string_view note) const {
   const auto [call, site] = Note::call_and_site(note);
-  const int rank = roster_.me().rank;
+  const int rank = group_state_.me().rank;
   return explain_message_mismatch(
-      roster_.name(), {source, roster_.identity(source).job_rank, call, site},
-      {rank, roster_.identity(rank).job_rank, describe(receive.call), receive.site().text});
+      group_state_.name(), {source, group_state_.identity(source).job_rank, call, site},
+      {rank, group_state_.identity(rank).job_rank, describe(receive.call), receive.site().text});
 }
 
 template <class ErrorOf>
 void Exchange::end_all(Peer& with, ErrorOf error_of) {
-  const auto fail = [&](Transfer& transfer) {
-    std::exception_ptr error = error_of(*transfer.task);
-    end(std::move(transfer), std::move(error));
+  const auto fail = [&](Request& request) {
+    std::exception_ptr error = error_of(*request.task);
+    end(std::move(request), std::move(error));
   };
   for (auto* listed : {&with.unsent, &with.unsettled}) {
-    for (Transfer& transfer : std::exchange(*listed, {})) fail(transfer);
+    for (Request& request : std::exchange(*listed, {})) fail(request);
   }
   for (auto* numbered : {&with.offered, &with.sending, &with.receiving}) {
-    for (auto& [offer, transfer] : std::exchange(*numbered, {})) fail(transfer);
+    for (auto& [offer, request] : std::exchange(*numbered, {})) fail(request);
   }
   with.accepts.clear();
 }
 
 void Exchange::give_up_on(const std::vector<Departure>& gone) {
-  const int rank = roster_.me().rank;
+  const int rank = group_state_.me().rank;
   const auto loss = [&](const Task& task, const std::vector<Departure>& of) {
-    const Waiting waiting{rank, roster_.identity(rank).job_rank, roster_.name(),
+    const Waiting waiting{rank, group_state_.identity(rank).job_rank, group_state_.name(),
                           describe(task.call), task.site().text};
     return explain_loss(waiting, of).error();
   };
@@ -269,8 +269,8 @@ void Exchange::give_up_on(const std::vector<Departure>& gone) {
     write(peer(departure.rank));
     end_all(peer(departure.rank), [&](const Task& task) { return loss(task, {departure}); });
   }
-  const bool alone = !gone.empty() && std::ssize(gone) == roster_.me().size - 1;
-  for (Transfer& receive : std::exchange(receives_, {})) {
+  const bool alone = !gone.empty() && std::ssize(gone) == group_state_.me().size - 1;
+  for (Request& receive : std::exchange(receives_, {})) {
     const int source = receive.task->call.root;
     const auto sender = std::ranges::find(gone, source, &Departure::rank);
     if (sender == gone.end() && !(source == any_source && alone)) {
@@ -285,7 +285,7 @@ void Exchange::give_up_on(const std::vector<Departure>& gone) {
 
 void Exchange::fail_all(const std::exception_ptr& error) {
   for (Peer& each : peers_) end_all(each, [&](const Task&) { return error; });
-  for (Transfer& receive : std::exchange(receives_, {})) end(std::move(receive), error);
+  for (Request& receive : std::exchange(receives_, {})) end(std::move(receive), error);
 }
 
 std::optional<Envelope> Exchange::find(const Ranks& sources, std::int64_t tag) const {
@@ -298,7 +298,7 @@ std::optional<Envelope> Exchange::find(const Ranks& sources, std::int64_t tag) c
 }
 
 bool Exchange::is_matched(const Task& task) const {
-  const auto is_it = [&](const Transfer& transfer) { return transfer.task.get() == &task; };
+  const auto is_it = [&](const Request& request) { return request.task.get() == &task; };
   if (task.call.operation == Operation::receive) return std::ranges::none_of(receives_, is_it);
   const Peer& to = peers_[static_cast<std::size_t>(task.call.root)];
   return std::ranges::none_of(to.unsent, is_it) &&

@@ -23,7 +23,7 @@ struct Envelope {
 /// streamed into place. Nothing here sleeps or locks; Mailbox does that.
 class Exchange {
  public:
-  struct Transfer {
+  struct Request {
     std::shared_ptr<Task> task;
     std::size_t moved = 0;
     std::exception_ptr error = nullptr;
@@ -37,12 +37,12 @@ class Exchange {
   bool try_receive_at_once(const Call& receive);
   /// Does what can be done now.
   void progress();
-  /// Ends the transfers with any of the ranks `gone`, after taking what those had sent.
+  /// Ends the requests with any of the ranks `gone`, after taking what those had sent.
   void give_up_on(const std::vector<Departure>& gone);
   void fail_all(const std::exception_ptr& error);
 
-  /// The transfers that have ended since the last call. The caller finishes their tasks.
-  std::vector<Transfer> take_ended() { return std::exchange(ended_, {}); }
+  /// The requests that have ended since the last call. The caller finishes their tasks.
+  std::vector<Request> take_ended() { return std::exchange(ended_, {}); }
   [[nodiscard]] bool idle() const { return open_ == 0; }
   [[nodiscard]] std::optional<Envelope> find(const Ranks& sources, std::int64_t tag) const;
   /// Changes whenever a large message has moved on.
@@ -61,34 +61,34 @@ class Exchange {
 
   struct Peer {
     Link* link = nullptr;
-    std::list<Transfer> unsent;
-    std::map<std::int64_t, Transfer> offered;
-    std::map<std::int64_t, Transfer> sending;
-    std::list<Transfer> unsettled;
+    std::list<Request> unsent;
+    std::map<std::int64_t, Request> offered;
+    std::map<std::int64_t, Request> sending;
+    std::list<Request> unsettled;
     std::deque<std::int64_t> accepts;
-    std::map<std::int64_t, Transfer> receiving;
+    std::map<std::int64_t, Request> receiving;
     std::int64_t offers_sent = 0;
     std::int64_t offers_seen = 0;
   };
 
   Peer& peer(int rank) { return peers_[static_cast<std::size_t>(rank)]; }
-  void end(Transfer transfer, std::exception_ptr error = nullptr);
+  void end(Request request, std::exception_ptr error = nullptr);
   template <class ErrorOf>
   void end_all(Peer& with, ErrorOf error_of);
 
-  bool try_first_frame(Peer& to, Transfer& transfer);
+  bool try_first_frame(Peer& to, Request& request);
   void write(Peer& to);
   void stream(Peer& to);
   bool read(int source);
-  void take(int source, const Parcel& parcel);
-  void match(Transfer receive, int source, const Parcel& parcel, std::int64_t offer);
+  void take(int source, const Packet& packet);
+  void match(Request receive, int source, const Packet& packet, std::int64_t offer);
   [[nodiscard]] Failure mismatch(const Task& receive, int source, std::string_view note) const;
 
-  Roster& roster_;
+  GroupState& group_state_;
   std::vector<Peer> peers_;
-  std::vector<Transfer> receives_;
+  std::vector<Request> receives_;
   std::list<Arrival> arrivals_;
-  std::vector<Transfer> ended_;
+  std::vector<Request> ended_;
   std::size_t open_ = 0;
   std::uint64_t pieces_moved_ = 0;
 };

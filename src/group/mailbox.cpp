@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "diagnosis/words.hpp"
-#include "host/wait.hpp"
+#include "monitor/wait.hpp"
 
 namespace instep::detail {
 
@@ -31,7 +31,7 @@ class Mailbox::MessageWait final : public Wait {
  public:
   MessageWait(Mailbox& mailbox, const Call& call, const Task* task, Timeout timeout,
               FunctionRef<Ranks()> sources)
-      : Wait({.members = mailbox.context_.roster,
+      : Wait({.members = mailbox.context_.group_state,
               .settings = mailbox.context_.settings,
               .timeout = timeout}),
         mailbox_(mailbox),
@@ -87,25 +87,25 @@ template <class Change>
 void Mailbox::update(Change change) {
   std::unique_lock lock(mutex_);
   change();
-  std::vector<Exchange::Transfer> ended = exchange_.take_ended();
+  std::vector<Exchange::Request> ended = exchange_.take_ended();
   lock.unlock();
   if (ended.empty()) return;
-  for (auto& transfer : ended) {
-    transfer.task->finish(std::move(transfer.error), context_.roster.participant());
+  for (auto& request : ended) {
+    request.task->finish(std::move(request.error), context_.group_state.process_state());
   }
-  context_.roster.own_seat().bell.ring();  // Another thread may be waiting for one of them.
+  context_.group_state.own_slot().bell.ring();  // Another thread may be waiting for one of them.
 }
 
 bool Mailbox::has_ended() const {
-  // Relaxed: only this process writes its seat's flag.
-  return context_.roster.messages_have_failed() ||
-         context_.roster.own_seat().left.load(std::memory_order_relaxed);
+  // Relaxed: only this process writes its slot's flag.
+  return context_.group_state.messages_have_failed() ||
+         context_.group_state.own_slot().left.load(std::memory_order_relaxed);
 }
 
 void Mailbox::post(const std::shared_ptr<Task>& task) {
-  if (has_ended()) context_.roster.cause().raise();
+  if (has_ended()) context_.group_state.cause().raise();
   update([&] {
-    if (stopping_) context_.roster.cause().raise();
+    if (stopping_) context_.group_state.cause().raise();
     exchange_.post(task);
   });
 }
@@ -151,12 +151,12 @@ void Mailbox::drive(Task& task, Timeout timeout) {
   const Driving driving(*this);
   const auto sources = [&] {
     if (task.call.root != any_source) return Ranks{task.call.root};
-    Ranks others = context_.roster.everyone();
-    if (others.size() > 1) std::erase(others, context_.roster.me().rank);
+    Ranks others = context_.group_state.everyone();
+    if (others.size() > 1) std::erase(others, context_.group_state.me().rank);
     return others;
   };
   MessageWait wait(*this, task.call, &task, timeout, sources);
-  // Each piece of its own message starts a fresh wait, so that a long transfer is no stall.
+  // Each piece of its own message starts a fresh wait, so that a long request is no stall.
   const auto has_moved = [&] {
     bool moved = false;
     update([&] {
@@ -166,7 +166,7 @@ void Mailbox::drive(Task& task, Timeout timeout) {
     });
     return moved || task.done();
   };
-  while (!task.done()) wait.until(context_.roster.own_seat().bell, has_moved);
+  while (!task.done()) wait.until(context_.group_state.own_slot().bell, has_moved);
 }
 
 std::optional<Envelope> Mailbox::probe(const Call& receive, const Ranks& sources, bool blocking) {
@@ -183,7 +183,7 @@ std::optional<Envelope> Mailbox::probe(const Call& receive, const Ranks& sources
   if (!settled()) {
     if (blocking) {
       const Driving driving(*this);
-      wait.until(context_.roster.own_seat().bell, settled);
+      wait.until(context_.group_state.own_slot().bell, settled);
     } else {
       wait.obstacle();
       settled();
@@ -191,18 +191,19 @@ std::optional<Envelope> Mailbox::probe(const Call& receive, const Ranks& sources
   }
   if (has_ended()) {
     sweep();
-    context_.roster.cause().raise();
+    context_.group_state.cause().raise();
   }
   if (!found && !wait.lost().empty()) explain_loss(wait.waiting(), wait.lost()).raise();
   return found;
 }
 
 std::vector<Departure> Mailbox::sweep() {
-  Roster& roster = context_.roster;
-  std::vector<Departure> gone = roster.departures(roster.everyone());
+  GroupState& group_state = context_.group_state;
+  std::vector<Departure> gone = group_state.departures(group_state.everyone());
   if (has_ended()) {
-    const Failure cause =
-        roster.messages_have_failed() ? conclude(roster, roster.cause()) : roster.cause();
+    const Failure cause = group_state.messages_have_failed()
+                              ? conclude(group_state, group_state.cause())
+                              : group_state.cause();
     update([&] { exchange_.fail_all(cause.error()); });
   } else if (!gone.empty()) {
     update([&] { exchange_.give_up_on(gone); });
@@ -212,8 +213,8 @@ std::vector<Departure> Mailbox::sweep() {
 
 /// Nobody is kept waiting by this thread, so it needs none of the wait loop's checks but the sweep.
 void Mailbox::serve() {
-  Participant::mark_own_thread();
-  os::Doorbell& bell = context_.roster.own_seat().bell;
+  ProcessState::mark_own_thread();
+  os::Doorbell& bell = context_.group_state.own_slot().bell;
   auto next_sweep = std::chrono::steady_clock::now();
   while (true) {
     std::unique_lock lock(mutex_);
@@ -240,10 +241,10 @@ void Mailbox::stop() {
   update([&] {
     stopping_ = true;
     thread = std::move(thread_);
-    if (!exchange_.idle()) exchange_.fail_all(context_.roster.cause().error());
+    if (!exchange_.idle()) exchange_.fail_all(context_.group_state.cause().error());
   });
   changed_.notify_one();
-  context_.roster.own_seat().bell.ring();
+  context_.group_state.own_slot().bell.ring();
   if (thread.joinable()) thread.join();
 }
 

@@ -14,10 +14,10 @@ void Task::rethrow() const {
   if (error_) std::rethrow_exception(error_);
 }
 
-void Task::finish(std::exception_ptr error, const Participant& participant) {
+void Task::finish(std::exception_ptr error, const ProcessState& process_state) {
   error_ = std::move(error);
   if (completion_) {
-    const Participant::Activity running = participant.activity();
+    const ProcessState::Activity running = process_state.activity();
     try {
       completion_(error_);
     } catch (...) {

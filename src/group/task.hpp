@@ -4,13 +4,15 @@
 #include <atomic>
 #include <exception>
 
-#include "host/participant.hpp"
 #include "instep/detail/access.hpp"
+#include "monitor/process_state.hpp"
 
 namespace instep::detail {
 
 /// Where the embedding language is, if this is one of its threads.
-inline Site runtime_site_here() { return Participant::on_own_thread() ? Site{} : runtime().site(); }
+inline Site runtime_site_here() {
+  return ProcessState::on_own_thread() ? Site{} : runtime().site();
+}
 
 class Task {
  public:
@@ -31,7 +33,7 @@ class Task {
   /// Acquire pairs with finish(), for the outputs, the source and the error.
   [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
   void rethrow() const;
-  void finish(std::exception_ptr error, const Participant& participant);
+  void finish(std::exception_ptr error, const ProcessState& process_state);
 
   void expect_unseen_wait();
   /// Whether the thread that took the call's future now sleeps as if on it.

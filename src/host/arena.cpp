@@ -1,40 +1,31 @@
 #include "host/arena.hpp"
 
-#include "instep/errors.hpp"
-
 namespace instep::detail {
 
-std::size_t Arena::ring_bytes(int seats) {
-  const std::size_t share = tuning::rings_bytes / static_cast<std::size_t>(seats);
+std::size_t Arena::ring_bytes(int local_size) {
+  const std::size_t share = tuning::rings_bytes / static_cast<std::size_t>(local_size);
   return std::clamp(share / page * page, page, tuning::largest_ring);
 }
 
-std::size_t Arena::stride_for(int seats) {
-  return seat_bytes + (2 * tuning::stage_bytes) +
-         (static_cast<std::size_t>(seats) * ring_bytes(seats));
+std::size_t Arena::stride_for(int local_size) {
+  return page + (2 * tuning::stage_bytes) +
+         (static_cast<std::size_t>(local_size) * ring_bytes(local_size));
 }
 
-os::Fd Arena::create(int seats) {
-  return os::create_shared_memory("instep-arena",
-                                  page + (static_cast<std::size_t>(seats) * stride_for(seats)));
+os::Fd Arena::create(int local_size) {
+  return os::create_shared_memory(
+      "instep-arena", page + (static_cast<std::size_t>(local_size) * stride_for(local_size)));
 }
 
-Arena::Arena(const os::Fd& file, int seats)
-    : memory_(file, os::Mapping::Mode::write), seats_(seats), stride_(stride_for(seats)) {
-  if (memory_.data() + memory_.size() != start_of(seats)) {
-    throw Error("the ranks of this host run different builds of instep");
-  }
-}
+Arena::Arena(const os::Fd& file, int local_size)
+    : memory_(file, os::Mapping::Mode::write),
+      local_size_(local_size),
+      stride_(stride_for(local_size)) {}
 
 std::span<std::byte> Arena::ring(int from, int to) const {
-  const std::size_t bytes = ring_bytes(seats_);
+  const std::size_t bytes = ring_bytes(local_size_);
   return {stage(from, 0) + (2 * tuning::stage_bytes) + (static_cast<std::size_t>(to) * bytes),
           bytes};
-}
-
-void Arena::ring_all() const {
-  for (auto& step : header().step_bells) step.bell.ring();
-  for (int index = 0; index < seats_; ++index) seat(index).bell.ring();
 }
 
 }  // namespace instep::detail

@@ -27,36 +27,39 @@ std::size_t lane_index(int from, int to) {
 
 }  // namespace
 
-HostEngine::HostEngine(const Party& party, const kernels::Kernels& kernels)
-    : party_(party),
+HostEngine::HostEngine(const LocalRanks& local, Arena arena, const kernels::Kernels& kernels)
+    : local_(local),
+      arena_(std::move(arena)),
       kernels_(kernels),
-      me_{party.seat, party.arena.seats()},
-      stepper_(party),
-      inputs_(party.ranks.size()) {
-  for (int seat = 0; seat < me_.size; ++seat) links_.emplace_back(party.arena, party.seat, seat);
+      me_{local.local_rank, arena_.local_size()},
+      stepper_(local, arena_),
+      inputs_(local.ranks.size()) {
+  for (int peer = 0; peer < me_.size; ++peer) {
+    links_.emplace_back(arena_, me_.rank, peer, local.status.slot(peer).bell);
+  }
 }
 
 std::int64_t HostEngine::add(int owner, int counter, std::int64_t amount, Waiter& /*waiter*/) {
   // Relaxed: a counter hands out numbers, and guards no data.
-  return party_.arena.seat(owner)
+  return local_.status.slot(owner)
       .counters.at(static_cast<std::size_t>(counter))
       .fetch_add(amount, std::memory_order_relaxed);
 }
 
 void HostEngine::run(const Call& call, Waiter& waiter) {
-  const Pledge pledge = pledge_of(call, me_);
+  const CallDigest digest = digest_of(call, me_);
   if (call.operation == Operation::barrier) {
-    step(pledge, waiter);
+    step(digest, waiter);
   } else if (call.operation == Operation::all_reduce && me_.size > 2 &&
-             pledge.longest >= tuning::sliced_all_reduce_from) {
-    all_reduce_in_slices(call, pledge, waiter);
+             digest.longest >= tuning::sliced_all_reduce_from) {
+    all_reduce_in_slices(call, digest, waiter);
   } else {
-    stream(call, pledge, waiter);
+    stream(call, digest, waiter);
   }
 }
 
-void HostEngine::step(const Pledge& pledge, Waiter& waiter) {
-  if (stepper_.exchange(pledge, waiter, party_.ranks).balance != 0) throw Disagreement();
+void HostEngine::step(const CallDigest& digest, Waiter& waiter) {
+  if (stepper_.exchange(digest, waiter, local_.ranks).balance != 0) throw Disagreement();
 }
 
 HostEngine::Lanes HostEngine::lanes_for(const Call& call, std::size_t longest) const {
@@ -64,27 +67,26 @@ HostEngine::Lanes HostEngine::lanes_for(const Call& call, std::size_t longest) c
   std::size_t width = round_up(longest, widest_element);
   if (width > tuning::cache_line) {
     const bool one_way = only_root_sends(call.operation) || only_root_receives(call.operation);
-    width =
-        std::min(round_up(longest, tuning::cache_line),
-                 party_.arena.piece_bytes(one_way ? tuning::one_way : tuning::two_way, longest,
-                                          tuning::stage_bytes / std::max<std::size_t>(count, 1)));
+    width = std::min(round_up(longest, tuning::cache_line),
+                     arena_.piece_bytes(one_way ? tuning::one_way : tuning::two_way, longest,
+                                        tuning::stage_bytes / std::max<std::size_t>(count, 1)));
   }
   return {.width = width, .total = width * count};
 }
 
 /// Each round, senders stage a piece of every block and receivers take theirs straight from there.
-void HostEngine::stream(const Call& call, const Pledge& pledge, Waiter& waiter) {
-  const Lanes lanes = lanes_for(call, pledge.longest);
+void HostEngine::stream(const Call& call, const CallDigest& digest, Waiter& waiter) {
+  const Lanes lanes = lanes_for(call, digest.longest);
   const bool others_receive =
       me_.size > 1 && !(only_root_receives(call.operation) && me_.rank == call.root);
   bool more = true;
   for (std::size_t round = 0; more; ++round) {
     if (is_sender(call, me_.rank) && others_receive) stage(call, lanes, round);
-    step(pledge, waiter);
+    step(digest, waiter);
     more = false;
-    for (int seat = 0; seat < me_.size; ++seat) {
-      const std::size_t longest = seat == me_.rank ? pledge.longest : stepper_.longest_of(seat);
-      const Lanes theirs = longest == pledge.longest ? lanes : lanes_for(call, longest);
+    for (int rank = 0; rank < me_.size; ++rank) {
+      const std::size_t longest = rank == me_.rank ? digest.longest : stepper_.longest_of(rank);
+      const Lanes theirs = longest == digest.longest ? lanes : lanes_for(call, longest);
       more = more || (round + 1) * theirs.width < longest;
     }
     if (!is_receiver(call, me_.rank)) continue;
@@ -157,13 +159,13 @@ void HostEngine::reduce_inputs(const Call& call, std::span<std::byte> output) {
 
 /// Each round covers one slice per rank. A step carries this round's slices to their reducers and,
 /// in each rank's own lane, its result of the round before.
-void HostEngine::all_reduce_in_slices(const Call& call, const Pledge& pledge, Waiter& waiter) {
+void HostEngine::all_reduce_in_slices(const Call& call, const CallDigest& digest, Waiter& waiter) {
   const Buffer& data = call.output.whole();
   const auto ranks = static_cast<std::size_t>(me_.size);
   const auto own = static_cast<std::size_t>(me_.rank);
   const std::size_t share = round_up((data.bytes() + ranks - 1) / ranks, tuning::cache_line);
-  const std::size_t width = std::min(
-      share, party_.arena.piece_bytes(tuning::two_way, share, tuning::stage_bytes / ranks));
+  const std::size_t width =
+      std::min(share, arena_.piece_bytes(tuning::two_way, share, tuning::stage_bytes / ranks));
   const std::size_t total = width * ranks;
   const auto slice = [&](std::size_t round, std::size_t rank) {
     return part_of(data, (round * total) + (rank * width), width);
@@ -174,7 +176,7 @@ void HostEngine::all_reduce_in_slices(const Call& call, const Pledge& pledge, Wa
       const auto theirs = slice(round, rank);
       if (rank != own) copy_bytes(theirs, stepper_.outbox(total) + (rank * width));
     }
-    step(pledge, waiter);
+    step(digest, waiter);
     const auto mine = slice(round, own);
     for (std::size_t rank = 0; rank < ranks; ++rank) {
       const std::byte* const inbox = stepper_.inbox(static_cast<int>(rank), total);

@@ -7,12 +7,12 @@
 
 namespace instep::detail {
 
-struct alignas(apart) RingLink::Consumed {
+struct alignas(tuning::apart) RingLink::Consumed {
   std::atomic<std::uint64_t> slots;
   std::atomic<std::uint64_t> bytes;
 };
 
-struct alignas(apart) RingLink::Slot {
+struct alignas(tuning::apart) RingLink::Slot {
   std::atomic<std::uint64_t> stamp;  ///< The frame's number, from 1.
   Frame frame;
   std::array<std::byte, 216> body;
@@ -41,11 +41,11 @@ std::pair<std::byte*, RingLink::Cursor> RingLink::Ring::body(const Cursor& at,
   return {data.data() + (skipped == 0 ? offset : 0), {at.slots + 1, at.bytes + skipped + run}};
 }
 
-RingLink::RingLink(const Arena& arena, int own_seat, int peer_seat)
+RingLink::RingLink(const Arena& arena, int rank, int peer, os::Doorbell& peer_bell)
     : arena_(arena),
-      peer_bell_(arena.seat(peer_seat).bell),
-      out_(arena.ring(own_seat, peer_seat)),
-      in_(arena.ring(peer_seat, own_seat)) {}
+      peer_bell_(peer_bell),
+      out_(arena.ring(rank, peer)),
+      in_(arena.ring(peer, rank)) {}
 
 // A run of up to half the ring always fits once the ring is empty, wherever the cursor stands.
 std::size_t RingLink::eager_bytes() const {
@@ -61,8 +61,8 @@ bool RingLink::has_room_until(const Cursor& end) const {
          end.bytes - known_consumed_.bytes <= out_.data.size();
 }
 
-bool RingLink::try_send(const Parcel& parcel) {
-  const auto [body, end] = out_.body(written_, parcel.frame);
+bool RingLink::try_send(const Packet& packet) {
+  const auto [body, end] = out_.body(written_, packet.frame);
   if (!has_room_until(end)) {
     // Acquire pairs with pop(): the reader is done with what these counts cover.
     known_consumed_ = {out_.consumed->slots.load(std::memory_order_acquire),
@@ -70,22 +70,22 @@ bool RingLink::try_send(const Parcel& parcel) {
     if (!has_room_until(end)) return false;
   }
   // The slot's first line comes last and in one go, since the reader is polling it.
-  kernels::copy_bytes(std::as_bytes(std::span(parcel.note)), body + parcel.payload.size());
-  kernels::copy_bytes(parcel.payload, body);
+  kernels::copy_bytes(std::as_bytes(std::span(packet.note)), body + packet.payload.size());
+  kernels::copy_bytes(packet.payload, body);
   Slot& slot = out_.slot(written_);
-  slot.frame = parcel.frame;
+  slot.frame = packet.frame;
   slot.stamp.store(end.slots, std::memory_order_release);  // Publishes the frame and its body.
   written_ = end;
   peer_bell_.ring();
   return true;
 }
 
-std::optional<Parcel> RingLink::peek() {
+std::optional<Packet> RingLink::peek() {
   const Slot& slot = in_.slot(read_);
   // Acquire pairs with try_send().
   if (slot.stamp.load(std::memory_order_acquire) != read_.slots + 1) return std::nullopt;
   const std::byte* const body = in_.body(read_, slot.frame).first;
-  return Parcel{.frame = slot.frame,
+  return Packet{.frame = slot.frame,
                 .payload = {body, slot.frame.payload_bytes},
                 .note = {reinterpret_cast<const char*>(body + slot.frame.payload_bytes),
                          slot.frame.note_bytes}};

@@ -3,19 +3,20 @@
 
 #include "call/link.hpp"
 #include "host/arena.hpp"
+#include "os/doorbell.hpp"
 
 namespace instep::detail {
 
 /// Each ring has one writer and one reader, so a rank that dies holds up nobody else.
 class RingLink final : public Link {
  public:
-  RingLink(const Arena& arena, int own_seat, int peer_seat);
+  RingLink(const Arena& arena, int rank, int peer, os::Doorbell& peer_bell);
 
   [[nodiscard]] std::size_t eager_bytes() const override;
   [[nodiscard]] std::size_t piece_bytes(std::size_t total) const override;
-  bool try_send(const Parcel& parcel) override;
+  bool try_send(const Packet& packet) override;
   bool settled() override { return true; }  // The reader's mapping outlives the writer.
-  std::optional<Parcel> peek() override;
+  std::optional<Packet> peek() override;
   void pop() override;
 
  private:

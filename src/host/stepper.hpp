@@ -1,7 +1,8 @@
 // The step, from which every collective on a host is made: write, post, wait for all, read.
 #pragma once
 
-#include "host/meeting.hpp"
+#include "host/arena.hpp"
+#include "monitor/local_ranks.hpp"
 
 namespace instep::detail {
 
@@ -9,36 +10,33 @@ namespace instep::detail {
 /// s + 1, which each does after reading s; so nothing is overwritten while it is being read.
 class Stepper {
  public:
-  explicit Stepper(const Party& party) : party_(party) {}
+  Stepper(const LocalRanks& local, const Arena& arena) : local_(local), arena_(arena) {}
 
   /// Where to put `bytes` for the next step.
   [[nodiscard]] std::byte* outbox(std::size_t bytes) const {
-    return place(party_.seat, step_ + 1, bytes);
+    return place(local_.local_rank, step_ + 1, bytes);
   }
 
-  /// Posts the outbox and waits for all seats. Returns their pledges, merged.
-  Pledge exchange(const Pledge& pledge, Waiter& waiter, const Ranks& needed);
+  /// Posts the outbox and waits for all ranks. Returns their digests, merged.
+  CallDigest exchange(const CallDigest& digest, Waiter& waiter, const Ranks& needed);
 
-  /// The `bytes` that `seat` posted at the latest step.
-  [[nodiscard]] const std::byte* inbox(int seat, std::size_t bytes) const {
-    return place(seat, step_, bytes);
+  /// The `bytes` that `rank` posted at the latest step.
+  [[nodiscard]] const std::byte* inbox(int rank, std::size_t bytes) const {
+    return place(rank, step_, bytes);
   }
 
-  [[nodiscard]] std::size_t longest_of(int seat) const {
-    return signal(seat, step_).pledge.longest;
+  [[nodiscard]] std::size_t longest_of(int rank) const {
+    return arena_.signal(rank, step_).digest.longest;
   }
 
  private:
-  [[nodiscard]] Signal& signal(int seat, std::uint64_t step) const {
-    return party_.arena.seat(seat).signals[step % 2];
+  [[nodiscard]] std::byte* place(int rank, std::uint64_t step, std::size_t bytes) const {
+    return bytes <= sizeof(Signal::payload) ? arena_.signal(rank, step).payload.data()
+                                            : arena_.stage(rank, step);
   }
 
-  [[nodiscard]] std::byte* place(int seat, std::uint64_t step, std::size_t bytes) const {
-    return bytes <= sizeof(Signal::payload) ? signal(seat, step).payload.data()
-                                            : party_.arena.stage(seat, step);
-  }
-
-  const Party& party_;
+  const LocalRanks& local_;
+  const Arena& arena_;
   std::uint64_t step_ = 0;
 };
 

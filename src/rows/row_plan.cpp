@@ -5,10 +5,10 @@
 #include <cstring>
 #include <numeric>
 
+#include "coordination/segments.hpp"
 #include "diagnosis/words.hpp"
 #include "group/core.hpp"
 #include "rows/id_order.hpp"
-#include "coordination/segments.hpp"
 
 namespace instep::detail {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "rows/row_plan.hpp"
 #include "coordination/segments.hpp"
+#include "rows/row_plan.hpp"
 #include "rows/selection.hpp"
 
 namespace instep::detail {

@@ -5,8 +5,8 @@
 
 #include <filesystem>
 
-#include "group/core.hpp"
 #include "bootstrap/launcher.hpp"
+#include "group/core.hpp"
 #include "model.hpp"
 #include "ranks.hpp"
 

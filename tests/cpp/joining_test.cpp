@@ -3,8 +3,8 @@
 
 #include <thread>
 
-#include "call/wire.hpp"
 #include "bootstrap/join.hpp"
+#include "call/wire.hpp"
 #include "memory_store.hpp"
 #include "os/tcp_socket.hpp"
 #include "ranks.hpp"
@@ -14,7 +14,7 @@ namespace {
 
 Group join_as(detail::Store& store, int rank) {
   detail::JoinRequest request{.position = {rank, 2},
-                              .participant = std::make_shared<detail::Participant>()};
+                              .process_state = std::make_shared<detail::ProcessState>()};
   request.settings.host = std::to_string(rank);
   return detail::join_by_store(store, request);
 }
@@ -54,7 +54,7 @@ TEST(Joining, StrangersAtTheControlPortAreDroppedAndHarmNothing) {
 
 TEST(Joining, AnotherProtocolVersionIsRefused) {
   MemoryStore store;
-  store.set("card/1", detail::wire::encode(detail::protocol_version + 1));
+  store.set("info/1", detail::wire::encode(detail::protocol_version + 1));
   const auto error = thrown_by<MismatchError>([&] { join_as(store, 0); });
   EXPECT_THAT(error.what(), testing::HasSubstr("install the same instep on every host"));
   EXPECT_THAT(error.ranks(), testing::ElementsAre(1));

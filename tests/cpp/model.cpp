@@ -205,7 +205,7 @@ void run_random_program(Group& world, std::uint64_t seed, std::int64_t calls,
   const bool one_host = detail::Access::core(world).parts().hosts.size() == 1;
   std::vector<std::optional<Group>> groups{world};
   while (one_host && groups.size() < 3) {
-    std::vector<int> ranks = detail::Access::core(world).roster().everyone();
+    std::vector<int> ranks = detail::Access::core(world).group_state().everyone();
     std::ranges::shuffle(ranks, shared);
     ranks.resize(1 + (shared() % ranks.size()));
     groups.push_back(world.subgroup(ranks));

@@ -64,7 +64,7 @@ void run_ranks(const Placement& placement, const std::function<void(Group&)>& bo
     SCOPED_TRACE("rank " + std::to_string(rank) + " of " + std::to_string(size));
     try {
       detail::JoinRequest request{.position = {rank, size},
-                                  .participant = std::make_shared<detail::Participant>()};
+                                  .process_state = std::make_shared<detail::ProcessState>()};
       request.settings.host = std::to_string(host);
       Group group = detail::join_by_store(store, request);
       detail::Access::attach(group, std::make_shared<MemoryNetwork>(wires, rank));

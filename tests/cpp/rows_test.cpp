@@ -8,9 +8,9 @@
 #include <map>
 #include <random>
 
+#include "ranks.hpp"
 #include "rows/id_order.hpp"
 #include "rows/row_plan.hpp"
-#include "ranks.hpp"
 
 namespace instep::test {
 namespace {

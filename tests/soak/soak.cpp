@@ -71,8 +71,8 @@ bool survives(Group& group, std::uint64_t seed, int victim) {
   try {
     instep::test::run_random_program(group, seed, INT64_MAX, most_bytes);
   } catch (const instep::PeerLostError& error) {
-    const auto& roster = instep::detail::Access::core(group).roster();
-    if (std::ranges::count(error.ranks(), victim) == 0 && roster.departures({victim}).empty())
+    const auto& group_state = instep::detail::Access::core(group).group_state();
+    if (std::ranges::count(error.ranks(), victim) == 0 && group_state.departures({victim}).empty())
       throw;
     return true;
   } catch (const instep::DeadlockError& error) {

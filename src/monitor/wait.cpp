@@ -1,17 +1,17 @@
-#include "host/wait.hpp"
+#include "monitor/wait.hpp"
 
 #include <thread>
 
-#include "host/participant.hpp"
-#include "host/stall.hpp"
 #include "call/tuning.hpp"
+#include "monitor/process_state.hpp"
+#include "monitor/stall.hpp"
 
 namespace instep::detail {
 
 using Clock = std::chrono::steady_clock;
 
-bool spin_until(Ready ready, const Participant& participant) {
-  for (int left = participant.crowded() ? 1 : tuning::spins; left > 0; --left) {
+bool spin_until(Ready ready, const ProcessState& process_state) {
+  for (int left = process_state.crowded() ? 1 : tuning::spins; left > 0; --left) {
     if (ready()) return true;
     os::relax();
   }
@@ -19,7 +19,8 @@ bool spin_until(Ready ready, const Participant& participant) {
 }
 
 void Wait::until(os::Doorbell& bell, Ready ready) {
-  if (terms_.pace == Pace::spin ? spin_until(ready, terms_.members.participant()) : ready()) return;
+  if (terms_.pace == Pace::spin ? spin_until(ready, terms_.members.process_state()) : ready())
+    return;
   const auto start = Clock::now();
   while (terms_.pace == Pace::spin && Clock::now() - start < tuning::yield_time) {
     std::this_thread::yield();
@@ -51,10 +52,10 @@ Waiting Wait::waiting() {
           .site = site().text};
 }
 
-Stance Wait::stance() {
-  return Participant::on_own_thread() ? Stance::background : Stance::blocking;
+WaitMode Wait::mode() {
+  return ProcessState::on_own_thread() ? WaitMode::background : WaitMode::blocking;
 }
 
-bool Wait::interrupted() { return !Participant::on_own_thread() && runtime().interrupted(); }
+bool Wait::interrupted() { return !ProcessState::on_own_thread() && runtime().interrupted(); }
 
 }  // namespace instep::detail

@@ -7,17 +7,17 @@
 #include <mutex>
 #include <vector>
 
-#include "host/board.hpp"
-#include "host/members.hpp"
+#include "monitor/board.hpp"
+#include "monitor/members.hpp"
 
 namespace instep::detail {
 
 /// A process has one. Tests that run ranks as threads give each rank its own.
-class Participant {
+class ProcessState {
  public:
-  static std::shared_ptr<Participant> of_this_process();
+  static std::shared_ptr<ProcessState> of_this_process();
 
-  Participant();
+  ProcessState();
 
   [[nodiscard]] std::uint64_t process() const { return process_; }
   [[nodiscard]] Board& board() { return board_; }
@@ -48,7 +48,7 @@ class Participant {
   std::uint64_t next_serial() { return serials_.fetch_add(1, std::memory_order_relaxed); }
 
   /// The reports of everybody with whom this process shares a group.
-  Survey survey();
+  Reports reports();
   void spread(const Failure& deadlock);
 
  private:

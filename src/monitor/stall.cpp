@@ -1,10 +1,10 @@
-#include "host/stall.hpp"
+#include "monitor/stall.hpp"
 
 #include <algorithm>
 #include <cstdio>
 
 #include "diagnosis/words.hpp"
-#include "host/participant.hpp"
+#include "monitor/process_state.hpp"
 
 namespace instep::detail {
 namespace {
@@ -18,7 +18,7 @@ void warn(const std::string& text) { std::fputs(("instep: " + text + "\n").c_str
 }  // namespace
 
 Stall::~Stall() {
-  if (waiting_) members_.participant().erase_wait(report_.serial);
+  if (waiting_) members_.process_state().erase_wait(report_.serial);
 }
 
 void Stall::review(Seconds waited) {
@@ -45,7 +45,7 @@ void Stall::review(Seconds waited) {
 void Stall::post(Seconds waited) {
   if (!waiting_) {
     waiting_ = wait_.waiting();
-    report_.serial = members_.participant().next_serial();
+    report_.serial = members_.process_state().next_serial();
     report_.group = members_.id();
     report_.group_name = waiting_->group;
 
@@ -57,18 +57,18 @@ void Stall::post(Seconds waited) {
   for (const int rank : awaited.ranks) report_.awaited.push_back(members_.identity(rank));
   report_.any = awaited.any;
   report_.stage = awaited.stage;
-  report_.stance = wait_.stance();
+  report_.mode = wait_.mode();
   report_.seconds = waited.count();
   ++report_.beat;
-  members_.participant().post_wait(report_,
-                                   Participant::on_own_thread() ? -1 : runtime().threads());
+  members_.process_state().post_wait(report_,
+                                     ProcessState::on_own_thread() ? -1 : runtime().threads());
 }
 
 void Stall::look_for_deadlock(Seconds waited) {
-  // The survey also keeps the facts about other hosts fresh, so background waits take it too.
-  Participant& participant = members_.participant();
-  const auto found = find_deadlock(participant.survey(), participant.process());
-  if (!found || report_.stance == Stance::background) {
+  // The reports also keeps the facts about other hosts fresh, so background waits take it too.
+  ProcessState& process_state = members_.process_state();
+  const auto found = find_deadlock(process_state.reports(), process_state.process());
+  if (!found || report_.mode == WaitMode::background) {
     suspected_.reset();
     return;
   }

@@ -10,7 +10,7 @@
 
 namespace instep::detail {
 
-struct Pledge {
+struct CallDigest {
   /// A hash of what every rank must ask for alike.
   std::uint64_t fingerprint = 0;
   /// A hash of each block that this rank sends, less one of each that it expects. Over all ranks
@@ -19,8 +19,8 @@ struct Pledge {
   /// The bytes of the longest block that this rank sends.
   std::uint64_t longest = 0;
 
-  /// Makes this the pledge of both ranks.
-  void merge(const Pledge& other) {
+  /// Makes this the digest of both ranks.
+  void merge(const CallDigest& other) {
     balance += other.balance;
     longest = std::max(longest, other.longest);
   }
@@ -28,7 +28,7 @@ struct Pledge {
   static auto fields(auto& self) { return std::tie(self.fingerprint, self.balance, self.longest); }
 };
 
-/// Thrown by an engine that finds that the pledges do not fit together.
+/// Thrown by an engine that finds that the digests do not fit together.
 struct Disagreement : std::exception {};
 
 std::uint64_t hash_with(std::uint64_t seed, std::uint64_t value);
@@ -37,6 +37,6 @@ std::uint64_t hash_with(std::uint64_t seed, std::string_view text);
 /// A hash of the shape without its dimensions of size 1. All empty buffers are alike.
 std::uint64_t signature_of(const ConstBuffer& buffer);
 
-Pledge pledge_of(const Call& call, Position me);
+CallDigest digest_of(const Call& call, Position me);
 
 }  // namespace instep::detail

@@ -4,15 +4,15 @@
 #include <map>
 
 #include "bootstrap/join.hpp"
-#include "host/wait.hpp"
+#include "monitor/wait.hpp"
 
 namespace instep::detail {
 
 /// What is known of them comes from the parent group, if there is one. With it, a rank that died
 /// or is stuck elsewhere is named while the new group is still forming.
-class Newcomers final : public Members, public Wait, public Waiter {
+class FormingGroup final : public Members, public Wait, public Waiter {
  public:
-  explicit Newcomers(const JoinRequest& request);
+  explicit FormingGroup(const JoinRequest& request);
 
   /// Watches a rank of this host that has not yet joined any group with this one.
   void follow(int rank, int pid);
@@ -23,7 +23,7 @@ class Newcomers final : public Members, public Wait, public Waiter {
   [[nodiscard]] std::uint64_t id() const override;
   [[nodiscard]] Identity identity(int rank) const override;
   std::vector<PeerState> states(const Ranks& ranks) override;
-  void collect(Survey& /*survey*/) override {}
+  void collect(Reports& /*reports*/) override {}
   Failure record(const Failure& failure) override { return failure; }
   void leave(const std::string& /*how*/) override {}
 
@@ -38,7 +38,7 @@ class Newcomers final : public Members, public Wait, public Waiter {
   }
 
   const JoinRequest& request_;
-  Roster* parent_;
+  GroupState* parent_;
   std::map<int, os::ProcessHandle> followed_;
   std::optional<FunctionRef<Ranks()>> needed_;
 };

@@ -1,4 +1,4 @@
-#include "call/pledge.hpp"
+#include "call/digest.hpp"
 
 namespace instep::detail {
 
@@ -25,17 +25,17 @@ std::uint64_t signature_of(const ConstBuffer& buffer) {
   return signature;
 }
 
-Pledge pledge_of(const Call& call, Position me) {
+CallDigest digest_of(const Call& call, Position me) {
   const ConstBuffer own = own_buffer(call);
   const std::uint64_t kind = static_cast<std::uint64_t>(call.operation) |
                              static_cast<std::uint64_t>(own.dtype) << 8U |
                              static_cast<std::uint64_t>(call.reduction) << 16U |
                              static_cast<std::uint64_t>(call.root) << 32U;
-  Pledge pledge{.fingerprint = hash_with(kind, call.options.label)};
+  CallDigest digest{.fingerprint = hash_with(kind, call.options.label)};
   if (!sends_blocks(call.operation) && !receives_blocks(call.operation)) {
-    pledge.fingerprint = hash_with(pledge.fingerprint, signature_of(own));
-    pledge.longest = own.bytes();
-    return pledge;
+    digest.fingerprint = hash_with(digest.fingerprint, signature_of(own));
+    digest.longest = own.bytes();
+    return digest;
   }
   const auto hash_of = [](int from, int to, const ConstBuffer& block) {
     const auto pair = static_cast<std::uint64_t>(from) << 32U | static_cast<std::uint64_t>(to);
@@ -43,14 +43,14 @@ Pledge pledge_of(const Call& call, Position me) {
   };
   for (int peer = 0; peer < me.size; ++peer) {
     if (const auto block = outgoing(call, me, peer)) {
-      pledge.balance += hash_of(me.rank, peer, *block);
-      pledge.longest = std::max<std::uint64_t>(pledge.longest, block->bytes());
+      digest.balance += hash_of(me.rank, peer, *block);
+      digest.longest = std::max<std::uint64_t>(digest.longest, block->bytes());
     }
     if (const auto block = incoming(call, me, peer)) {
-      pledge.balance -= hash_of(peer, me.rank, *block);
+      digest.balance -= hash_of(peer, me.rank, *block);
     }
   }
-  return pledge;
+  return digest;
 }
 
 }  // namespace instep::detail

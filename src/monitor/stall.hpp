@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "host/wait.hpp"
+#include "monitor/wait.hpp"
 
 namespace instep::detail {
 

@@ -1,4 +1,4 @@
-#include "cluster/connect.hpp"
+#include "bootstrap/connect.hpp"
 
 #include <list>
 
@@ -43,16 +43,16 @@ struct Handshake {
 
 class Connector {
  public:
-  Connector(const Roster& roster, const Settings& settings, const std::string& address,
+  Connector(const GroupState& group_state, const Settings& settings, const std::string& address,
             Publish publish)
-      : roster_(roster), settings_(settings), listener_(os::listen_on(address)) {
+      : group_state_(group_state), settings_(settings), listener_(os::listen_on(address)) {
     const Listing mine{address, os::port_of(listener_), {os::random_number(), os::random_number()}};
     for (const std::string& bytes : publish(wire::encode(mine))) {
       listings_.push_back(wire::decode<Listing>(bytes).value_or(Listing{}));
     }
     start_ = std::chrono::steady_clock::now();  // Every rank has arrived, so none is merely slow.
-    for (int rank = 0; rank < roster.me().rank; ++rank) {
-      if (roster.seat_of(rank) >= 0) continue;
+    for (int rank = 0; rank < group_state.me().rank; ++rank) {
+      if (group_state.local_rank_of(rank) >= 0) continue;
       const Listing& theirs = listing(rank);
       open_.push_back({os::connect_to(theirs.address, theirs.port), rank, greeting_for(rank)});
     }
@@ -78,7 +78,7 @@ class Connector {
   }
 
   [[nodiscard]] Ranks missing() const {
-    Ranks ranks = roster_.everyone();
+    Ranks ranks = group_state_.everyone();
     std::erase_if(ranks, [&](int rank) { return !is_expected(rank); });
     return ranks;
   }
@@ -91,18 +91,18 @@ class Connector {
   }
 
   [[nodiscard]] bool is_expected(int rank) const {
-    return rank >= 0 && rank < roster_.me().size && roster_.seat_of(rank) < 0 &&
+    return rank >= 0 && rank < group_state_.me().size && group_state_.local_rank_of(rank) < 0 &&
            !contacts_.contains(rank);
   }
 
   [[nodiscard]] std::string greeting_for(int rank) const {
-    const int me = roster_.me().rank;
-    return wire::encode(Greeting{listing(rank).token, me, roster_.identity(me)});
+    const int me = group_state_.me().rank;
+    return wire::encode(Greeting{listing(rank).token, me, group_state_.identity(me)});
   }
 
   [[noreturn]] void unreachable(int rank) const {
-    throw PeerLostError("no connection between " + rank_list({roster_.me().rank}) + " at " +
-                            listing(roster_.me().rank).address + " and " + rank_list({rank}) +
+    throw PeerLostError("no connection between " + rank_list({group_state_.me().rank}) + " at " +
+                            listing(group_state_.me().rank).address + " and " + rank_list({rank}) +
                             " at " + listing(rank).address +
                             ": it has ended, or the hosts need INSTEP_ADDRESS or an open firewall",
                         {rank});
@@ -116,7 +116,7 @@ class Connector {
         os::read_some(shake.socket, shake.received, greeting_bytes - shake.received.size());
     const auto greeting = wire::decode<Greeting>(shake.received);
     if (open && !greeting) return false;
-    const bool proved = greeting && greeting->token == listing(roster_.me().rank).token &&
+    const bool proved = greeting && greeting->token == listing(group_state_.me().rank).token &&
                         is_expected(greeting->rank);
     if (!proved && shake.rank >= 0) unreachable(shake.rank);
     if (!proved) return true;
@@ -128,7 +128,7 @@ class Connector {
     return true;
   }
 
-  const Roster& roster_;
+  const GroupState& group_state_;
   const Settings& settings_;
   os::Fd listener_;
   std::vector<Listing> listings_;
@@ -139,7 +139,7 @@ class Connector {
 
 }  // namespace
 
-std::string choose_address(const Settings& settings, const std::string& landmark,
+std::string choose_address(const Settings& settings, const std::string& store_host,
                            bool one_machine) {
   if (!settings.address.empty()) {
     auto address = os::address_of_interface(settings.address);
@@ -149,16 +149,16 @@ std::string choose_address(const Settings& settings, const std::string& landmark
                                 "\", which is neither an interface nor an address");
   }
   if (one_machine) return "127.0.0.1";
-  // On the landmark's own host, its name often stands for the loopback.
-  auto address = landmark.empty() ? std::nullopt : os::address_towards(landmark);
+  // On the store_host's own host, its name often stands for the loopback.
+  auto address = store_host.empty() ? std::nullopt : os::address_towards(store_host);
   if (!address || os::is_loopback(*address)) address = os::address_of_interface("");
   if (!address) throw Error("this host has no network address; set INSTEP_ADDRESS");
   return *address;
 }
 
-std::map<int, Contact> connect_hosts(const Roster& roster, const Settings& settings,
+std::map<int, Contact> connect_hosts(const GroupState& group_state, const Settings& settings,
                                      const std::string& address, Publish publish, Waiter& waiter) {
-  Connector connector(roster, settings, address, publish);
+  Connector connector(group_state, settings, address, publish);
   os::Doorbell unrung;
   waiter.wait(unrung, [&] { return connector.advance(); }, [&] { return connector.missing(); });
   return connector.take_contacts();

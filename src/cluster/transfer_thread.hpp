@@ -14,7 +14,7 @@
 
 namespace instep::detail {
 
-struct Shipment {
+struct Transfer {
   struct Leg {
     std::span<std::byte> data;
     int peer;
@@ -25,27 +25,27 @@ struct Shipment {
   std::vector<Leg> sends;
   std::vector<Leg> receives;
   std::shared_ptr<const void> memory;  ///< Owns what the legs point to.
-  /// Gets the network's complaint, if any. Never called once the courier is destroyed.
+  /// Gets the network's error, if any. Never called once the courier is destroyed.
   std::function<void(const std::optional<std::string>&)> on_end;
 };
 
-class Courier {
+class TransferThread {
  public:
-  Courier();
-  Courier(const Courier&) = delete;
-  Courier& operator=(const Courier&) = delete;
-  /// Does not wait for a shipment under way: the thread keeps it, and its network, for good.
-  ~Courier();
+  TransferThread();
+  TransferThread(const TransferThread&) = delete;
+  TransferThread& operator=(const TransferThread&) = delete;
+  /// Does not wait for a transfer under way: the thread keeps it, and its network, for good.
+  ~TransferThread();
 
-  /// Shipments go one after another.
-  void submit(Shipment shipment);
+  /// Transfers go one after another.
+  void submit(Transfer transfer);
 
  private:
-  struct Desk;
+  struct Queue;
 
-  static void serve(const std::shared_ptr<Desk>& desk);
+  static void serve(const std::shared_ptr<Queue>& queue);
 
-  std::shared_ptr<Desk> desk_;
+  std::shared_ptr<Queue> queue_;
   std::thread thread_;
 };
 

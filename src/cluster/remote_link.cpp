@@ -1,4 +1,4 @@
-#include "cluster/far_link.hpp"
+#include "cluster/remote_link.hpp"
 
 #include <algorithm>
 
@@ -23,52 +23,52 @@ auto uninitialised(std::size_t bytes) {
 
 }  // namespace
 
-FarLink::FarLink(int peer, Channel& channel, os::Doorbell& own_bell, std::size_t piece_bytes)
+RemoteLink::RemoteLink(int peer, Channel& channel, os::Doorbell& own_bell, std::size_t piece_bytes)
     : peer_(peer), channel_(channel), own_bell_(own_bell), piece_(piece_bytes) {}
 
-void FarLink::attach(const std::shared_ptr<Network>& network) {
+void RemoteLink::attach(const std::shared_ptr<Network>& network) {
   const std::scoped_lock lock(mutex_);
   network_ = network;
 }
 
-bool FarLink::try_send(const Parcel& parcel) {
-  const bool is_piece = parcel.frame.kind == Frame::Kind::data;
+bool RemoteLink::try_send(const Packet& packet) {
+  const bool is_piece = packet.frame.kind == Frame::Kind::data;
   std::unique_lock lock(mutex_);
-  if (in_flight_.bytes + cost_of(parcel.frame) > window_bytes ||
+  if (in_flight_.bytes + cost_of(packet.frame) > window_bytes ||
       (is_piece && in_flight_.pieces == window_pieces)) {
     return false;
   }
-  in_flight_.bytes += cost_of(parcel.frame);
+  in_flight_.bytes += cost_of(packet.frame);
   in_flight_.pieces += is_piece ? 1 : 0;
   const std::shared_ptr<Network> network = network_;
   lock.unlock();
 
-  std::string body(reinterpret_cast<const char*>(&parcel.frame), sizeof parcel.frame);
+  std::string body(reinterpret_cast<const char*>(&packet.frame), sizeof packet.frame);
   if (is_piece) {
-    const auto piece = uninitialised(parcel.payload.size());
-    kernels::copy_bytes(parcel.payload, piece.get());
+    const auto piece = uninitialised(packet.payload.size());
+    kernels::copy_bytes(packet.payload, piece.get());
     // A failure here means a lost peer, which the control channel reports.
     outbound_.submit({.network = network,
                       .lane = message_lane,
-                      .sends = {{{piece.get(), parcel.payload.size()}, peer_}},
+                      .sends = {{{piece.get(), packet.payload.size()}, peer_}},
                       .receives = {},
                       .memory = piece,
                       .on_end = [](const auto&) {}});
   } else {
-    body += std::string_view(reinterpret_cast<const char*>(parcel.payload.data()),
-                             parcel.payload.size());
-    body += parcel.note;
+    body += std::string_view(reinterpret_cast<const char*>(packet.payload.data()),
+                             packet.payload.size());
+    body += packet.note;
   }
-  channel_.send(peer_, Topic::parcel, body);
+  channel_.send(peer_, Topic::packet, body);
   return true;
 }
 
-bool FarLink::settled() {
+bool RemoteLink::settled() {
   const std::scoped_lock lock(mutex_);
   return in_flight_.pieces == 0;
 }
 
-bool FarLink::on_parcel(std::string_view body) {
+bool RemoteLink::on_packet(std::string_view body) {
   Frame frame;
   body.copy(reinterpret_cast<char*>(&frame), sizeof frame);
   if (body.size() != cost_of(frame)) return false;
@@ -85,15 +85,15 @@ bool FarLink::on_parcel(std::string_view body) {
                    .sends = {},
                    .receives = {{{piece.get(), frame.payload_bytes}, peer_}},
                    .memory = piece,
-                   .on_end = [this, &arrival](const auto& complaint) {
+                   .on_end = [this, &arrival](const auto& error) {
                      const std::scoped_lock landed(mutex_);
-                     arrival.whole = !complaint;
+                     arrival.whole = !error;
                      own_bell_.ring();
                    }});
   return true;
 }
 
-bool FarLink::on_credit(std::string_view body) {
+bool RemoteLink::on_credit(std::string_view body) {
   const auto credit = wire::decode<Credit>(body);
   if (!credit) return false;
   const std::scoped_lock lock(mutex_);
@@ -102,16 +102,16 @@ bool FarLink::on_credit(std::string_view body) {
   return true;
 }
 
-std::optional<Parcel> FarLink::peek() {
+std::optional<Packet> RemoteLink::peek() {
   const std::scoped_lock lock(mutex_);
   if (arrivals_.empty() || !arrivals_.front().whole) return std::nullopt;
   const auto& [frame, body, piece, whole] = arrivals_.front();
-  if (piece) return Parcel{frame, {piece.get(), frame.payload_bytes}, {}};
-  return Parcel{frame, std::as_bytes(std::span(body)).first(frame.payload_bytes),
+  if (piece) return Packet{frame, {piece.get(), frame.payload_bytes}, {}};
+  return Packet{frame, std::as_bytes(std::span(body)).first(frame.payload_bytes),
                 std::string_view(body).substr(frame.payload_bytes)};
 }
 
-void FarLink::pop() {
+void RemoteLink::pop() {
   const std::scoped_lock lock(mutex_);
   owed_.bytes += cost_of(arrivals_.front().frame);
   owed_.pieces += arrivals_.front().piece ? 1 : 0;

@@ -1,13 +1,13 @@
-#include "host/members.hpp"
+#include "monitor/members.hpp"
 
 #include "diagnosis/words.hpp"
-#include "host/participant.hpp"
+#include "monitor/process_state.hpp"
 
 namespace instep::detail {
 
 Failure conclude(Members& members, const Failure& failure) {
   Failure cause = members.record(failure);
-  if (cause.kind == Failure::Kind::deadlock) members.participant().spread(cause);
+  if (cause.kind == Failure::Kind::deadlock) members.process_state().spread(cause);
   return cause;
 }
 

@@ -6,8 +6,8 @@
 
 #include "call/settings.hpp"
 #include "diagnosis/absence.hpp"
-#include "host/members.hpp"
 #include "instep/detail/runtime.hpp"
+#include "monitor/members.hpp"
 
 namespace instep::detail {
 
@@ -24,7 +24,7 @@ enum class Pace : std::uint8_t {
 };
 
 /// How a wait begins: polls for some microseconds, or looks once if ranks outnumber cores.
-bool spin_until(Ready ready, const Participant& participant);
+bool spin_until(Ready ready, const ProcessState& process_state);
 
 /// What is being waited for. The loop asks only once the wait has stalled.
 class Wait {
@@ -54,7 +54,7 @@ class Wait {
   virtual Site site() = 0;
   /// The first collective that a failure of this wait takes with it.
   virtual std::uint64_t number() { return 0; }
-  virtual Stance stance();
+  virtual WaitMode mode();
   virtual bool interrupted();
 
  protected:

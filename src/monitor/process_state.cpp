@@ -1,4 +1,4 @@
-#include "host/participant.hpp"
+#include "monitor/process_state.hpp"
 
 #include <unistd.h>
 
@@ -13,26 +13,26 @@ thread_local bool is_own_thread = false;
 
 }  // namespace
 
-std::shared_ptr<Participant> Participant::of_this_process() {
+std::shared_ptr<ProcessState> ProcessState::of_this_process() {
   static std::mutex mutex;
-  static std::weak_ptr<Participant> current;
+  static std::weak_ptr<ProcessState> current;
   static unsigned generation = 0;
   const std::scoped_lock lock(mutex);
-  std::shared_ptr<Participant> participant = current.lock();
-  if (!participant || generation != os::fork_generation()) {
-    current = participant = std::make_shared<Participant>();
+  std::shared_ptr<ProcessState> process_state = current.lock();
+  if (!process_state || generation != os::fork_generation()) {
+    current = process_state = std::make_shared<ProcessState>();
     generation = os::fork_generation();
   }
-  return participant;
+  return process_state;
 }
 
-Participant::Participant() : process_(os::random_number() | 1U) {
+ProcessState::ProcessState() : process_(os::random_number() | 1U) {
   report_.identity.process = process_;
   report_.pid = ::getpid();
   publish();
 }
 
-void Participant::set_job(std::uint64_t job, Position position) {
+void ProcessState::set_job(std::uint64_t job, Position position) {
   const std::scoped_lock lock(report_mutex_);
   report_.job = job;
   report_.identity.job_rank = position.rank;
@@ -40,7 +40,7 @@ void Participant::set_job(std::uint64_t job, Position position) {
   publish();
 }
 
-void Participant::note_thread() {
+void ProcessState::note_thread() {
   thread_local std::uint64_t noted_for = 0;
   if (noted_for == process_ || is_own_thread) return;
   thread_local Activity token;
@@ -48,52 +48,52 @@ void Participant::note_thread() {
   noted_for = process_;
 }
 
-void Participant::mark_own_thread() { is_own_thread = true; }
-bool Participant::on_own_thread() { return is_own_thread; }
+void ProcessState::mark_own_thread() { is_own_thread = true; }
+bool ProcessState::on_own_thread() { return is_own_thread; }
 
-void Participant::enroll(Members& group) {
+void ProcessState::enroll(Members& group) {
   const std::scoped_lock lock(groups_mutex_);
   groups_.push_back(&group);
 }
 
-void Participant::withdraw(Members& group) {
+void ProcessState::withdraw(Members& group) {
   const std::scoped_lock lock(groups_mutex_);
   std::erase(groups_, &group);
 }
 
-void Participant::post_wait(const WaitReport& wait, int language_threads) {
+void ProcessState::post_wait(const WaitReport& wait, int language_threads) {
   const std::scoped_lock lock(report_mutex_);
   waits_[wait.serial] = wait;
   if (language_threads >= 0) language_threads_ = language_threads;
   publish();
 }
 
-void Participant::erase_wait(std::uint64_t serial) {
+void ProcessState::erase_wait(std::uint64_t serial) {
   const std::scoped_lock lock(report_mutex_);
   waits_.erase(serial);
   publish();
 }
 
-void Participant::publish() {
+void ProcessState::publish() {
   report_.waits.clear();
   for (const auto& [serial, wait] : waits_) report_.waits.push_back(wait);
-  const auto blocked = std::ranges::count(report_.waits, Stance::blocking, &WaitReport::stance);
+  const auto blocked = std::ranges::count(report_.waits, WaitMode::blocking, &WaitReport::mode);
   const long threads = std::max<long>(language_threads_, threads_.use_count() - 1);
   const bool presumes =
-      std::ranges::count(report_.waits, Stance::presumed, &WaitReport::stance) > 0;
+      std::ranges::count(report_.waits, WaitMode::presumed, &WaitReport::mode) > 0;
   report_.has_free_thread = threads > blocked || presumes || activity_.use_count() > 1;
   board_.post(report_);
 }
 
-Survey Participant::survey() {
-  Survey survey;
-  if (auto own = read_board(board_.memory())) survey.emplace(process_, std::move(*own));
+Reports ProcessState::reports() {
+  Reports reports;
+  if (auto own = read_board(board_.memory())) reports.emplace(process_, std::move(*own));
   const std::scoped_lock lock(groups_mutex_);
-  for (Members* group : groups_) group->collect(survey);
-  return survey;
+  for (Members* group : groups_) group->collect(reports);
+  return reports;
 }
 
-void Participant::spread(const Failure& deadlock) {
+void ProcessState::spread(const Failure& deadlock) {
   Failure everywhere = deadlock;
   everywhere.call = 0;
   const std::scoped_lock lock(groups_mutex_);

@@ -4,29 +4,33 @@
 #include <mutex>
 #include <optional>
 
-#include "host/meeting.hpp"
-#include "host/members.hpp"
-#include "host/remote.hpp"
+#include "call/settings.hpp"
+#include "monitor/local_ranks.hpp"
+#include "monitor/members.hpp"
+#include "monitor/remote.hpp"
 
 namespace instep::detail {
 
-class Roster final : public Members {
+class GroupState final : public Members {
  public:
-  Roster(Participant& participant, std::string name, Position me, std::uint64_t id, Party party);
+  GroupState(ProcessState& process_state, std::string name, Position me, std::uint64_t id,
+             LocalRanks local);
 
-  /// Before anything else uses the roster.
+  /// Before anything else uses the group_state.
   void set_remote(Remote& remote) { remote_ = &remote; }
 
-  [[nodiscard]] const Party& party() const { return party_; }
-  [[nodiscard]] Seat& own_seat() const { return party_.arena.seat(party_.seat); }
+  [[nodiscard]] const LocalRanks& local() const { return local_; }
+  [[nodiscard]] RankSlot& own_slot() const { return local_.status.slot(local_.local_rank); }
   /// Negative for a rank on another host.
-  [[nodiscard]] int seat_of(int rank) const { return seats_[static_cast<std::size_t>(rank)]; }
+  [[nodiscard]] int local_rank_of(int rank) const {
+    return local_ranks_[static_cast<std::size_t>(rank)];
+  }
   [[nodiscard]] const Ranks& everyone() const { return everyone_; }
 
   [[nodiscard]] std::uint64_t id() const override { return id_; }
   [[nodiscard]] Identity identity(int rank) const override;
   std::vector<PeerState> states(const Ranks& ranks) override;
-  void collect(Survey& survey) override;
+  void collect(Reports& reports) override;
   Failure record(const Failure& failure) override;
   void leave(const std::string& how) override;
 
@@ -35,7 +39,7 @@ class Roster final : public Members {
 
   /// Whether collective number `call` cannot finish. Acquire, so that cause() then has its text.
   [[nodiscard]] bool has_failed(std::uint64_t call) const {
-    return ~party_.arena.header().inverse_failed_call.load(std::memory_order_acquire) <= call;
+    return ~local_.status.group().inverse_failed_call.load(std::memory_order_acquire) <= call;
   }
   /// A lost peer does not stop the messages between the living; every other failure does.
   [[nodiscard]] bool messages_have_failed() const;
@@ -45,26 +49,26 @@ class Roster final : public Members {
   /// The ranks that have not asked for collective number `call`, as far as is known.
   [[nodiscard]] Ranks late_for(std::uint64_t call) const;
 
-  /// Calls every rank in that collective to give its account too.
-  void testify(Testimony testimony);
-  void note_dispute(std::uint64_t call) const;
-  [[nodiscard]] bool is_disputed(std::uint64_t call) const;
-  [[nodiscard]] std::vector<std::optional<Account>> accounts(std::uint64_t call) const;
+  /// Calls every rank in that collective to give its description too.
+  void report_mismatch(MismatchedCall mismatched);
+  void note_mismatch(std::uint64_t call) const;
+  [[nodiscard]] bool has_mismatch(std::uint64_t call) const;
+  [[nodiscard]] std::vector<std::optional<CallDescription>> descriptions(std::uint64_t call) const;
 
  private:
-  [[nodiscard]] const Neighbour& neighbour(int rank) const {
-    return party_.neighbours[static_cast<std::size_t>(seat_of(rank))];
+  [[nodiscard]] const LocalPeer& local_peer(int rank) const {
+    return local_.peers[static_cast<std::size_t>(local_rank_of(rank))];
   }
   [[nodiscard]] std::optional<std::string> departure(int rank) const;
   void await_answers(const Ranks& ranks);
 
   std::uint64_t id_;
-  Party party_;
-  Ranks seats_;
+  LocalRanks local_;
+  Ranks local_ranks_;
   Ranks everyone_;
   Remote* remote_ = nullptr;
 
-  std::mutex mutex_;  // Orders this process's writers of its seat.
+  std::mutex mutex_;  // Orders this process's writers of its slot.
   std::optional<std::pair<Failure::Kind, std::uint64_t>> announced_;
 };
 

@@ -1,4 +1,4 @@
-#include "host/meeting.hpp"
+#include "bootstrap/rendezvous.hpp"
 
 #include <unistd.h>
 
@@ -8,8 +8,8 @@
 
 #include "call/wire.hpp"
 #include "diagnosis/words.hpp"
-#include "host/participant.hpp"
 #include "instep/errors.hpp"
+#include "monitor/process_state.hpp"
 #include "os/local_socket.hpp"
 
 namespace instep::detail {
@@ -32,13 +32,14 @@ struct Hello {
   }
 };
 
-struct Guest {
+struct Peer {
   Hello hello;
   std::vector<os::Fd> fds;
   os::Fd socket;
 };
 
-/// The leader's packets: the arena, then each seat's descriptors. One with none is a refusal.
+/// The leader's packets: the shared memory, then each rank's descriptors. One with none is a
+/// refusal.
 struct Answer {
   int pid = 0;
   Failure refusal;
@@ -53,99 +54,104 @@ std::vector<int> numbers_of(const std::vector<os::Fd>& fds) {
   return numbers;
 }
 
-Neighbour neighbour_from(int pid, std::vector<os::Fd> fds) {
+LocalPeer local_peer_from(int pid, std::vector<os::Fd> fds) {
   return {.board = os::Mapping(fds.front(), os::Mapping::Mode::read),
           .process = os::ProcessHandle(pid, fds.size() > 1 ? std::move(fds[1]) : os::Fd())};
 }
 
-bool is_crowded(const std::map<int, Guest>& guests, bool is_whole_job) {
+bool is_crowded(const std::map<int, Peer>& peers, bool is_whole_job) {
   cpu_set_t all{};  // A launcher may bind each rank to a core of its own.
   bool crowded = false;
-  for (const auto& [rank, guest] : guests) {
+  for (const auto& [rank, peer] : peers) {
     cpu_set_t cpus{};
-    guest.hello.cpus.copy(reinterpret_cast<char*>(&cpus), sizeof cpus);
+    peer.hello.cpus.copy(reinterpret_cast<char*>(&cpus), sizeof cpus);
     CPU_OR(&all, &all, &cpus);
-    crowded = crowded || (guest.hello.crowded && !is_whole_job);
+    crowded = crowded || (peer.hello.crowded && !is_whole_job);
   }
-  return crowded || std::ssize(guests) > std::min(CPU_COUNT(&all), os::cpu_quota());
+  return crowded || std::ssize(peers) > std::min(CPU_COUNT(&all), os::cpu_quota());
 }
 
-class Meeting {
+class Rendezvous {
  public:
-  Meeting(const std::string& name, const Ranks& ranks, Members& members, const Settings& settings,
-          Waiter& waiter)
+  Rendezvous(const std::string& name, const Ranks& ranks, Members& members,
+             const Settings& settings, Waiter& waiter)
       : name_("instep/" + std::to_string(::geteuid()) + "/" + name),
         ranks_(ranks),
         members_(members),
         settings_(settings),
         waiter_(waiter) {}
 
-  Party lead() {
-    guests_.emplace(ranks_.front(), myself());
+  Host lead() {
+    peers_.emplace(ranks_.front(), myself());
     try {
-      receive_guests();
+      accept_peers();
     } catch (const Error& error) {
       refuse_all(Failure::of(error));
       throw;
     }
-    const os::Fd file = Arena::create(static_cast<int>(ranks_.size()));
-    Party party = party_in(file);
-    party.arena.header().chunk_bytes = settings_.chunk_bytes;
-    party.arena.header().crowded = is_crowded(guests_, members_.id() == 0);
-    for (int seat = 0; const auto& [rank, guest] : guests_) {
-      party.arena.seat(seat++).identity = guest.hello.identity;
+    std::vector<os::Fd> files;
+    files.push_back(SharedStatus::create(local_size()));
+    files.push_back(Arena::create(local_size()));
+    Host host = host_in(files);
+    host.arena.header().chunk_bytes = settings_.chunk_bytes;
+    host.arena.header().crowded = is_crowded(peers_, members_.id() == 0);
+    for (int local_rank = 0; const auto& [rank, peer] : peers_) {
+      host.local.status.slot(local_rank++).identity = peer.hello.identity;
     }
-    for (const auto& [rank, guest] : guests_) {
-      if (!guest.socket) continue;
-      send(guest.socket, rank, wire::encode(Answer{}), {file.get()});
-      for (const auto& [ignored, other] : guests_) {
-        send(guest.socket, rank, wire::encode(Answer{.pid = other.hello.pid, .refusal = {}}),
+    for (const auto& [rank, peer] : peers_) {
+      if (!peer.socket) continue;
+      send(peer.socket, rank, wire::encode(Answer{}), numbers_of(files));
+      for (const auto& [ignored, other] : peers_) {
+        send(peer.socket, rank, wire::encode(Answer{.pid = other.hello.pid, .refusal = {}}),
              numbers_of(other.fds));
       }
     }
-    for (auto& [rank, guest] : guests_) {
-      party.neighbours.push_back(neighbour_from(guest.hello.pid, std::move(guest.fds)));
+    for (auto& [rank, peer] : peers_) {
+      host.local.peers.push_back(local_peer_from(peer.hello.pid, std::move(peer.fds)));
     }
-    return party;
+    return host;
   }
 
-  Party follow() {
+  Host follow() {
     const int leader = ranks_.front();
     os::Fd socket;
     await(leader, [&] { return socket || (socket = os::connect_locally(name_)); });
-    const Guest me = myself();
+    const Peer me = myself();
     send(socket, leader, wire::encode(me.hello), numbers_of(me.fds));
-    Party party = party_in(next_answer(socket).second.front());
-    while (party.neighbours.size() < ranks_.size()) {
+    Host host = host_in(next_answer(socket).second);
+    while (host.local.peers.size() < ranks_.size()) {
       auto [pid, fds] = next_answer(socket);
-      party.neighbours.push_back(neighbour_from(pid, std::move(fds)));
+      host.local.peers.push_back(local_peer_from(pid, std::move(fds)));
     }
-    return party;
+    return host;
   }
 
  private:
-  [[nodiscard]] Guest myself() const {
+  [[nodiscard]] Peer myself() const {
     const cpu_set_t cpus = os::allowed_cpus();
-    Participant& participant = members_.participant();
-    Guest me;
+    ProcessState& process_state = members_.process_state();
+    Peer me;
     me.hello = {.rank = members_.me().rank,
                 .size = members_.me().size,
                 .pid = ::getpid(),
                 .identity = members_.identity(members_.me().rank),
                 .host = settings_.host,
                 .cpus = std::string(reinterpret_cast<const char*>(&cpus), sizeof cpus),
-                .crowded = participant.crowded()};
-    me.fds.push_back(participant.board().file().duplicate());
+                .crowded = process_state.crowded()};
+    me.fds.push_back(process_state.board().file().duplicate());
     if (os::Fd pidfd = os::open_pidfd(::getpid())) me.fds.push_back(std::move(pidfd));
     return me;
   }
 
-  [[nodiscard]] Party party_in(const os::Fd& file) const {
-    const auto seat = std::ranges::find(ranks_, members_.me().rank) - ranks_.begin();
-    return {.ranks = ranks_,
-            .seat = static_cast<int>(seat),
-            .arena = Arena(file, static_cast<int>(ranks_.size())),
-            .neighbours = {}};
+  [[nodiscard]] int local_size() const { return static_cast<int>(ranks_.size()); }
+
+  [[nodiscard]] Host host_in(const std::vector<os::Fd>& files) const {
+    const auto local_rank = std::ranges::find(ranks_, members_.me().rank) - ranks_.begin();
+    return {.local = {.ranks = ranks_,
+                      .local_rank = static_cast<int>(local_rank),
+                      .status = SharedStatus(files.at(0), local_size()),
+                      .peers = {}},
+            .arena = Arena(files.at(1), local_size())};
   }
 
   void await(int rank, Ready ready) {
@@ -176,7 +182,7 @@ class Meeting {
     return {answer->pid, std::move(packet.fds)};
   }
 
-  void receive_guests() {
+  void accept_peers() {
     if (ranks_.size() == 1) return;
     const os::Fd listener = os::listen_locally(name_);
     if (!listener) {
@@ -186,22 +192,23 @@ class Meeting {
     }
     const auto missing = [&] {
       Ranks ranks = ranks_;
-      std::erase_if(ranks, [&](int rank) { return guests_.contains(rank); });
+      std::erase_if(ranks, [&](int rank) { return peers_.contains(rank); });
       return ranks;
     };
     const auto all_here = [&] {
-      while (os::Fd socket = os::accept_locally(listener)) strangers_.push_back(std::move(socket));
-      for (os::Fd& socket : strangers_) greet(socket);
-      std::erase_if(strangers_, [](const os::Fd& socket) { return !socket; });
-      for (const auto& [rank, guest] : guests_) {
-        if (guest.socket && guest.socket.readable()) gone(rank).raise();
+      while (os::Fd socket = os::accept_locally(listener))
+        unidentified_.push_back(std::move(socket));
+      for (os::Fd& socket : unidentified_) greet(socket);
+      std::erase_if(unidentified_, [](const os::Fd& socket) { return !socket; });
+      for (const auto& [rank, peer] : peers_) {
+        if (peer.socket && peer.socket.readable()) gone(rank).raise();
       }
-      return guests_.size() == ranks_.size();
+      return peers_.size() == ranks_.size();
     };
     waiter_.wait(bell_, all_here, missing);
   }
 
-  /// Makes a guest of a stranger that has said hello, and drops one that says anything else.
+  /// Admits a caller that has said hello, and drops one that says anything else.
   void greet(os::Fd& socket) {
     auto packet = os::receive_packet(socket);
     if (!packet) return;
@@ -211,7 +218,7 @@ class Meeting {
       return;
     }
     if (const auto objection = objection_to(*hello)) objection->raise();
-    guests_.emplace(hello->rank, Guest{*hello, std::move(packet->fds), std::move(socket)});
+    peers_.emplace(hello->rank, Peer{*hello, std::move(packet->fds), std::move(socket)});
   }
 
   [[nodiscard]] std::optional<Failure> objection_to(const Hello& hello) const {
@@ -220,7 +227,7 @@ class Meeting {
     if (hello.size != members_.me().size) {
       reason = " expects " + std::to_string(hello.size) + " ranks, but " +
                rank_list({ranks_.front()}) + " expects " + std::to_string(members_.me().size);
-    } else if (guests_.contains(hello.rank) || std::ranges::count(ranks_, hello.rank) == 0) {
+    } else if (peers_.contains(hello.rank) || std::ranges::count(ranks_, hello.rank) == 0) {
       reason = " joined twice; do two jobs have the same MASTER_PORT?";
     } else if (hello.host != settings_.host) {
       reason = " has another INSTEP_HOST, but without PyTorch a job has one host";
@@ -234,11 +241,11 @@ class Meeting {
 
   void refuse_all(const Failure& failure) {
     const std::string bytes = wire::encode(Answer{.refusal = failure});
-    for (const os::Fd& socket : strangers_) {
+    for (const os::Fd& socket : unidentified_) {
       if (socket) os::send_packet(socket, bytes);
     }
-    for (const auto& [rank, guest] : guests_) {
-      if (guest.socket) os::send_packet(guest.socket, bytes);
+    for (const auto& [rank, peer] : peers_) {
+      if (peer.socket) os::send_packet(peer.socket, bytes);
     }
   }
 
@@ -248,16 +255,16 @@ class Meeting {
   const Settings& settings_;
   Waiter& waiter_;
   os::Doorbell bell_;
-  std::vector<os::Fd> strangers_;
-  std::map<int, Guest> guests_;
+  std::vector<os::Fd> unidentified_;
+  std::map<int, Peer> peers_;
 };
 
 }  // namespace
 
-Party meet(const std::string& name, const Ranks& ranks, Members& members, const Settings& settings,
-           Waiter& waiter) {
-  Meeting meeting(name, ranks, members, settings, waiter);
-  return members.me().rank == ranks.front() ? meeting.lead() : meeting.follow();
+Host meet(const std::string& name, const Ranks& ranks, Members& members, const Settings& settings,
+          Waiter& waiter) {
+  Rendezvous rendezvous(name, ranks, members, settings, waiter);
+  return members.me().rank == ranks.front() ? rendezvous.lead() : rendezvous.follow();
 }
 
 Failure other_version(int rank, int version) {

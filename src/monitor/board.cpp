@@ -1,4 +1,4 @@
-#include "host/board.hpp"
+#include "monitor/board.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -9,7 +9,7 @@
 
 #include "call/settings.hpp"
 #include "call/wire.hpp"
-#include "host/shared_box.hpp"
+#include "monitor/shared_box.hpp"
 #include "os/process.hpp"
 
 namespace instep::detail {

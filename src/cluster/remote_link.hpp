@@ -7,7 +7,7 @@
 
 #include "call/link.hpp"
 #include "cluster/channel.hpp"
-#include "cluster/courier.hpp"
+#include "cluster/transfer_thread.hpp"
 
 namespace instep::detail {
 
@@ -17,21 +17,21 @@ inline constexpr int message_lane = 1;
 
 /// Frames go by the control channel, and the pieces of large messages beside it by the network.
 /// The receiver hands back credit for what it has taken, which bounds what is in flight.
-class FarLink final : public Link {
+class RemoteLink final : public Link {
  public:
-  FarLink(int peer, Channel& channel, os::Doorbell& own_bell, std::size_t piece_bytes);
+  RemoteLink(int peer, Channel& channel, os::Doorbell& own_bell, std::size_t piece_bytes);
 
   void attach(const std::shared_ptr<Network>& network);
 
   [[nodiscard]] std::size_t eager_bytes() const override { return tuning::eager_message; }
   [[nodiscard]] std::size_t piece_bytes(std::size_t /*total*/) const override { return piece_; }
-  bool try_send(const Parcel& parcel) override;
+  bool try_send(const Packet& packet) override;
   bool settled() override;
-  std::optional<Parcel> peek() override;
+  std::optional<Packet> peek() override;
   void pop() override;
 
   /// On the channel's thread.
-  bool on_parcel(std::string_view body);
+  bool on_packet(std::string_view body);
   bool on_credit(std::string_view body);
 
  private:
@@ -61,8 +61,8 @@ class FarLink final : public Link {
   Credit owed_;
 
   // Last, so that they stop calling back before the rest goes.
-  Courier outbound_;
-  Courier inbound_;
+  TransferThread outbound_;
+  TransferThread inbound_;
 };
 
 }  // namespace instep::detail

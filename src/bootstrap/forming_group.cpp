@@ -1,32 +1,34 @@
-#include "bootstrap/newcomers.hpp"
+#include "bootstrap/forming_group.hpp"
 
 namespace instep::detail {
 
-Newcomers::Newcomers(const JoinRequest& request)
-    : Members(*request.participant, request.options.name, request.position),
+FormingGroup::FormingGroup(const JoinRequest& request)
+    : Members(*request.process_state, request.options.name, request.position),
       Wait({.members = *this,
             .settings = request.settings,
             .timeout = request.patience.value_or(request.options.timeout),
             .pace = Pace::poll}),
       request_(request),
-      parent_(request.parent ? &Access::core(*request.parent).roster() : nullptr) {}
+      parent_(request.parent ? &Access::core(*request.parent).group_state() : nullptr) {}
 
-void Newcomers::follow(int rank, int pid) { followed_.try_emplace(rank, pid, os::open_pidfd(pid)); }
+void FormingGroup::follow(int rank, int pid) {
+  followed_.try_emplace(rank, pid, os::open_pidfd(pid));
+}
 
-void Newcomers::wait(os::Doorbell& bell, Ready ready, FunctionRef<Ranks()> needed) {
+void FormingGroup::wait(os::Doorbell& bell, Ready ready, FunctionRef<Ranks()> needed) {
   needed_ = needed;
   until(bell, ready);
 }
 
-std::uint64_t Newcomers::id() const { return parent_ != nullptr ? parent_->id() : 0; }
+std::uint64_t FormingGroup::id() const { return parent_ != nullptr ? parent_->id() : 0; }
 
-Identity Newcomers::identity(int rank) const {
+Identity FormingGroup::identity(int rank) const {
   if (parent_ != nullptr) return parent_->identity(in_parent(rank));
-  return {.process = rank == me().rank ? participant().process() : 0,
+  return {.process = rank == me().rank ? process_state().process() : 0,
           .job_rank = request_.parent_ranks.empty() ? rank : in_parent(rank)};
 }
 
-std::vector<PeerState> Newcomers::states(const Ranks& ranks) {
+std::vector<PeerState> FormingGroup::states(const Ranks& ranks) {
   std::vector<PeerState> states;
   for (const int rank : ranks) {
     states.push_back(parent_ != nullptr ? parent_->states({in_parent(rank)}).front() : PeerState{});
@@ -36,7 +38,7 @@ std::vector<PeerState> Newcomers::states(const Ranks& ranks) {
   return states;
 }
 
-std::optional<Failure> Newcomers::obstacle() {
+std::optional<Failure> FormingGroup::obstacle() {
   std::vector<Departure> gone;
   for (const int rank : awaited().ranks) {
     const auto process = followed_.find(rank);

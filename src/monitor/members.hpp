@@ -10,18 +10,18 @@
 
 namespace instep::detail {
 
-class Participant;
+class ProcessState;
 
 /// A group, or ranks that are about to form one.
 class Members {
  public:
-  Members(Participant& participant, std::string name, Position me)
-      : participant_(&participant), name_(std::move(name)), me_(me) {}
+  Members(ProcessState& process_state, std::string name, Position me)
+      : process_state_(&process_state), name_(std::move(name)), me_(me) {}
   Members(const Members&) = delete;
   Members& operator=(const Members&) = delete;
   virtual ~Members() = default;
 
-  [[nodiscard]] Participant& participant() const { return *participant_; }
+  [[nodiscard]] ProcessState& process_state() const { return *process_state_; }
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] Position me() const { return me_; }
 
@@ -29,15 +29,15 @@ class Members {
   [[nodiscard]] virtual Identity identity(int rank) const = 0;
   /// Fresh facts, for which it may wait a moment.
   virtual std::vector<PeerState> states(const Ranks& ranks) = 0;
-  /// Adds the latest reports to `survey`, without waiting.
-  virtual void collect(Survey& survey) = 0;
+  /// Adds the latest reports to `reports`, without waiting.
+  virtual void collect(Reports& reports) = 0;
   /// Ends the group for all, and returns the cause to report: an earlier one wins.
   virtual Failure record(const Failure& failure) = 0;
   /// Tells the others that this rank has gone. `how` completes a sentence about it.
   virtual void leave(const std::string& how) = 0;
 
  private:
-  Participant* participant_;
+  ProcessState* process_state_;
   std::string name_;
   Position me_;
 };

@@ -1,4 +1,4 @@
-// How a roster learns about the ranks on other hosts.
+// How a group_state learns about the ranks on other hosts.
 #pragma once
 
 #include <cstdint>
@@ -11,12 +11,12 @@
 
 namespace instep::detail {
 
-/// An account and the number of the call that it is about.
-struct Testimony {
+/// An description and the number of the call that it is about.
+struct MismatchedCall {
   std::uint64_t call = 0;
-  Account account;
+  CallDescription description;
 
-  static auto fields(auto& self) { return std::tie(self.call, self.account); }
+  static auto fields(auto& self) { return std::tie(self.call, self.description); }
 };
 
 /// The latest that a rank on another host has said.
@@ -26,7 +26,7 @@ struct RemoteState {
   std::uint64_t asked = 0;
   std::optional<Report> report;
   bool answered = false;  ///< Whether it has answered the latest inquiry.
-  std::optional<Testimony> testimony;
+  std::optional<MismatchedCall> mismatched;
 };
 
 /// Safe on any thread, and never waits.
@@ -37,7 +37,7 @@ class Remote {
   /// Asks every rank for its report.
   virtual void inquire() = 0;
   virtual void announce(const Failure& failure) = 0;
-  virtual void announce(const Testimony& testimony) = 0;
+  virtual void announce(const MismatchedCall& mismatched) = 0;
   virtual void say_goodbye(const std::string& how) = 0;
 
  protected:

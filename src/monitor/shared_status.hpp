@@ -1,0 +1,60 @@
+// What a group's ranks on one host know of each other, in shared memory that starts zeroed.
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "call/engine.hpp"
+#include "call/tuning.hpp"
+#include "diagnosis/report.hpp"
+#include "monitor/shared_box.hpp"
+#include "os/shared_memory.hpp"
+
+namespace instep::detail {
+
+/// One rank's part. Only that rank writes here, except to ring its bell or to count.
+struct RankSlot {
+  alignas(tuning::apart) os::Doorbell bell;
+  alignas(tuning::apart) std::atomic<std::uint64_t> asked;  ///< The collectives it has asked for.
+  alignas(tuning::apart) std::array<std::atomic<std::int64_t>, counters_per_rank> counters;
+  alignas(tuning::apart) std::atomic<bool> left;
+  Identity identity;
+  SharedBox<8 * tuning::KiB> leave_reason;
+  SharedBox<32 * tuning::KiB> failure;
+  SharedBox<128 * tuning::KiB> description;
+};
+
+/// The part that every rank writes.
+struct GroupSlot {
+  /// The first collective that cannot finish, inverted so that zero means none.
+  std::atomic<std::uint64_t> inverse_failed_call;
+  std::atomic<std::uint64_t> mismatched_call;
+  std::atomic<int> first_to_fail;  ///< One more than the local rank whose slot holds the cause.
+  std::atomic<bool> messages_failed;
+
+  struct alignas(tuning::apart) StepBell {
+    os::Doorbell bell;
+  };
+  /// By the parity of a collective's step, so that an old step wakes nobody in a new one.
+  std::array<StepBell, 2> step_bells;
+};
+
+class SharedStatus {
+ public:
+  static os::Fd create(int local_size);
+  SharedStatus(const os::Fd& file, int local_size);
+
+  [[nodiscard]] GroupSlot& group() const { return *reinterpret_cast<GroupSlot*>(memory_.data()); }
+  [[nodiscard]] RankSlot& slot(int local_rank) const {
+    return reinterpret_cast<RankSlot*>(memory_.data() + sizeof(GroupSlot))[local_rank];
+  }
+
+  /// Wakes every rank, whatever it waits for.
+  void ring_all() const;
+
+ private:
+  os::Mapping memory_;
+  int local_size_;
+};
+
+}  // namespace instep::detail
