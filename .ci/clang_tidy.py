@@ -8,7 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from instep import _adapter
+from instep._torch import adapter
 
 ROOT = Path(__file__).resolve().parents[1]
 GCC_ONLY = ("-Wno-restrict", "-Wno-tsan", "-fno-semantic-interposition", "-Werror", "-mmemset-")
@@ -21,7 +21,7 @@ def commands(builds: list[Path], sources: list[Path]) -> list[dict[str, str]]:
         for build in reversed(builds)
         for entry in json.loads((build / "compile_commands.json").read_text())
     }
-    torch_command = " ".join(["c++", *_adapter.compile_flags(), f"-I{ROOT}/include", "-c"])
+    torch_command = " ".join(["c++", *adapter.compile_flags(), f"-I{ROOT}/include", "-c"])
     entries = []
     for source in sources:
         entry = known.get(source, {"directory": str(ROOT), "command": f"{torch_command} {source}"})

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 import instep
 import linked_hosts
-from instep._bench import all_reduce, timing
-from instep._command._table import Table
+from instep._cli.bench import all_reduce, timing
+from instep._cli.table import Table
 
 SIZES = (1 << 20, 4 << 20, 25 << 20)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import instep
-from instep._bench.timing import Table, duration, require, size
+from instep._cli.bench.timing import Table, duration, require, size
 
 RANKS = 2
 WIDTH = 128

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import instep
-from instep import _adapter
-from instep._bench import timing
+from instep._cli.bench import timing
+from instep._torch import adapter
 
 CALLS = 1000
 
@@ -37,8 +37,8 @@ def measure(library: str) -> dict[str, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         library, source = f"{folder}/idle.so", Path(__file__).with_name("idle_backend.cpp")
-        compiler = [*(_adapter.find_compiler() or ["c++"]), *_adapter.compile_flags()]
-        subprocess.run([*compiler, source, "-o", library, *_adapter.link_flags()], check=True)
+        compiler = [*(adapter.find_compiler() or ["c++"]), *adapter.compile_flags()]
+        subprocess.run([*compiler, source, "-o", library, *adapter.link_flags()], check=True)
         ours, idle = (seconds / CALLS for seconds in instep.spawn(measure, 2, library)[0].values())
     print(f"instep {timing.duration(ours)}, no-op {timing.duration(idle)}: {ours / idle:.2f} times")
 

@@ -17,7 +17,7 @@ from torch import nn
 
 import federated_task as task
 import instep
-from instep._bench.timing import Table, duration, interleaved, require
+from instep._cli.bench.timing import Table, duration, interleaved, require
 
 Result = tuple[float, float]  # Seconds and test accuracy.
 

@@ -12,8 +12,8 @@ import subprocess
 from collections import defaultdict
 from pathlib import Path
 
-from instep._bench.timing import duration, size
-from instep._command._table import Table
+from instep._cli.bench.timing import duration, size
+from instep._cli.table import Table
 
 # Seconds by ranks and operation, then by bytes, then by contender.
 Results = dict[tuple[int, str], dict[int, dict[str, float]]]

@@ -9,7 +9,7 @@
 namespace instep::python {
 namespace {
 
-py::object helper(const char* name) { return py::module_::import("instep._runtime").attr(name); }
+py::object helper(const char* name) { return py::module_::import("instep._support.runtime").attr(name); }
 
 /// The exception that a signal handler raised inside a wait. Only the main thread touches it.
 std::optional<py::error_already_set>& raised_by_signal() {

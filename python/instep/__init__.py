@@ -1,11 +1,22 @@
 """instep keeps the processes of a data-parallel PyTorch job in step."""
 
 # First, because torch may import instep's backend while it loads (INSTEP_REPLACE_GLOO).
-import torch as _torch  # noqa: F401
+import torch as _  # noqa: F401
 
-from instep import _backend, active, federated
-from instep._combine import combine
-from instep._errors import (
+from instep import active, federated
+from instep._comm.combine import combine
+from instep._comm.rows import all_gather_rows, gather_rows
+from instep._comm.top_k import top_k
+from instep._comm.values import all_gather, barrier, broadcast, gather, once, scatter
+from instep._data.loader import Loader
+from instep._data.prepare import prepare
+from instep._data.shard_sampler import ShardSampler
+from instep._job.init import init, rank, world_size
+from instep._job.spawn import spawn
+from instep._predict.assemble import assemble
+from instep._predict.predict import predict
+from instep._step.global_step import global_step
+from instep._support.errors import (
     DeadlockError,
     Error,
     MismatchError,
@@ -13,17 +24,8 @@ from instep._errors import (
     RemoteError,
     TimeoutError,
 )
-from instep._job import init, rank, world_size
-from instep._loading._loader import Loader
-from instep._loading._sampler import ShardSampler
-from instep._predicting._assemble import assemble
-from instep._predicting._predict import predict
-from instep._preparing._prepare import prepare
-from instep._rows import all_gather_rows, gather_rows
-from instep._spawn import spawn
-from instep._stepping._global_step import global_step
-from instep._top_k import top_k
-from instep._values import all_gather, barrier, broadcast, gather, once, scatter
+from instep._torch import adapter as _adapter  # noqa: F401 (scripts call _adapter.build())
+from instep._torch import backend as _backend
 
 __all__ = [
     "DeadlockError",

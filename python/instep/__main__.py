@@ -3,8 +3,9 @@
 import argparse
 import sys
 
-from instep import _bench
-from instep._command import _doctor, _status
+from instep._cli import bench as _bench
+from instep._cli import doctor
+from instep._cli import status as _status
 
 
 def main() -> int:
@@ -20,7 +21,7 @@ def main() -> int:
     bench.add_argument("--ranks", type=int, default=2)
     arguments = parser.parse_args()
     if arguments.command == "doctor":
-        return _doctor.examine()
+        return doctor.examine()
     if arguments.command == "status":
         _status.show(arguments.json)
         return 0

@@ -7,7 +7,7 @@ os.environ.update(OMPI_MCA_btl="self,sm")  # Keeps mpirun off the network.
 import pytest
 from hypothesis import settings
 
-from instep import _adapter
+from instep._torch import adapter
 
 settings.register_profile("instep", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("instep")
@@ -16,7 +16,7 @@ settings.load_profile("instep")
 @pytest.fixture(scope="session", autouse=True)
 def _adapter_is_built():
     """So that no job's time limit pays for the compiler."""
-    _adapter.build()
+    adapter.build()
 
 
 @pytest.fixture(params=[1, 2], ids=["one_host", "two_hosts"])

@@ -23,7 +23,8 @@ import torch
 import torch.distributed as dist
 
 import instep
-from instep import _by_value
+from instep._job import by_value
+from instep._job.launch import serve_on_loopback
 
 ROOT = Path(__file__).parents[2]
 
@@ -63,10 +64,10 @@ def _rank_main(job, environment, backend, link):
             raise
         outcome = Outcome(error=error, traceback=traceback.format_exc())
         try:
-            pickle.loads(_by_value.dumps(error))
+            pickle.loads(by_value.dumps(error))
         except Exception:
             outcome.error = AssertionError(repr(error))
-    link.send_bytes(_by_value.dumps(outcome))
+    link.send_bytes(by_value.dumps(outcome))
     # Stay until all have finished, so that no rank's error is a side effect of another's exit.
     with contextlib.suppress(EOFError):
         link.recv()
@@ -80,8 +81,8 @@ def launch(fn, ranks, *args, backend="instep", hosts=1, env=None, limit=90, stop
     rank's host.
     """
     placement = [rank % hosts for rank in range(ranks)] if isinstance(hosts, int) else hosts
-    job = _by_value.dumps((fn, args))
-    store = instep._launch.serve_on_loopback()
+    job = by_value.dumps((fn, args))
+    store = serve_on_loopback()
     common = {
         **os.environ,
         "WORLD_SIZE": str(ranks),

@@ -7,7 +7,7 @@ import torch
 
 import instep
 from harness import command, run
-from instep import _adapter
+from instep._torch import adapter
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def slow_compiler(tmp_path):
     script = tmp_path / "compiler"
     script.write_text(
         f'#!/bin/sh\necho run >> {tmp_path}/runs\nsleep 2\nwhile [ "$1" != -o ]; do shift; done\n'
-        f'cp {_adapter.build()} "$2"\n'
+        f'cp {adapter.build()} "$2"\n'
     )
     script.chmod(0o755)
     return script
@@ -40,9 +40,9 @@ def test_ranks_compile_once_and_no_timeout_runs_meanwhile(slow_compiler, tmp_pat
 
 def test_another_torch_gets_another_adapter(slow_compiler, cache, monkeypatch):
     monkeypatch.setenv("CXX", str(slow_compiler))
-    first = _adapter.build()
+    first = adapter.build()
     monkeypatch.setattr(torch.__config__, "show", lambda: "Build settings: other")
-    assert _adapter.build() != first
+    assert adapter.build() != first
     assert len(list(cache.glob("*.so"))) == 2
 
 
@@ -56,26 +56,26 @@ def test_workflows_on_one_host_need_no_compiler(cache):
 def test_without_a_working_compiler_the_error_says_what_to_do(compiler, advice, cache, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
     with pytest.raises(instep.Error, match=advice):
-        _adapter.build()
+        adapter.build()
     assert not list(cache.glob("*.so"))
 
 
 def test_a_cache_that_cannot_be_written(cache):
     cache.write_text("a file is in the way")
     with pytest.raises(instep.Error, match="set INSTEP_CACHE_DIR"):
-        _adapter.build()
+        adapter.build()
 
 
 def test_an_unsupported_torch(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.6.0+cpu")
     with pytest.raises(instep.Error, match=r"supports torch 2\.9 to .*this is torch 2\.6\.0"):
-        _adapter.build()
+        adapter.build()
 
 
 def test_doctor_reports_what_it_found_or_what_failed(tmp_path):
     doctor = sys.executable, "-m", "instep", "doctor"
     shown = command(*doctor).stdout
-    assert str(_adapter.build()) in shown and "an all-reduce works" in shown
+    assert str(adapter.build()) in shown and "an all-reduce works" in shown
     broken = {"INSTEP_CACHE_DIR": str(tmp_path), "CXX": "no-such-compiler"}
     failed = command(*doctor, env=broken, check=False)
     assert failed.returncode == 1 and "FAILED" in failed.stdout

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import instep
 from harness import die, launch, run
-from instep._lookup import team_of
-from instep._predicting._predict import predict_share
+from instep._job.lookup import communicator_of
+from instep._predict.predict import predict_share
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -109,7 +109,9 @@ def test_a_share_of_given_indices_stays_on_its_rank():
             seen.append((ids.tolist(), output.tolist()))
 
         indices = torch.tensor([8, 1, 5, 2, 7])
-        predict_share(team_of(None), "query", torch.neg, range(9), indices, consume, batch_size=2)
+        predict_share(
+            communicator_of(None), "query", torch.neg, range(9), indices, consume, batch_size=2
+        )
         return seen
 
     assert run(job, 2) == [[([8, 1], [-8, -1]), ([5], [-5])], [([2, 7], [-2, -7])]]

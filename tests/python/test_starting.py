@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import instep
 from harness import command, die, free_port, launch, run, torchrun
-from instep import _launch
+from instep._job import launch as _launch
 
 SUMS = """
 import instep, torch, torch.distributed as dist

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from instep._errors import Error
+from instep._support.errors import Error
 from instep.active import _labels
 
 FORMAT = "instep active-learning journal"

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import Dataset
 
-from instep._lookup import Group, team_of
+from instep._job.lookup import Group, communicator_of
 from instep.active import _labels, _strategies
 from instep.active._journal import Journal
 from instep.active._oracle import Oracle, consult, some
@@ -77,21 +77,21 @@ class Loop:
         initial: Mapping[int, Any] | None = None,
         group: Group = None,
     ) -> None:
-        self._team = team_of(group)
+        self._comm = communicator_of(group)
         self._pool, self._oracle, self._strategy = pool, oracle, strategy
         self._journal: Journal | None = None
         # Every rank's copy of what the journal holds.
         self._answers: dict[int, Any] = {}
         self._queries = 0
         self._is_query_open = False
-        with self._team.together("Loop") as agreed:
+        with self._comm.agree("Loop") as agreed:
             self._size = _size_of(pool)
             self._budget = _at_least_one(budget, "budget")
             self._per_round = _at_least_one(per_round, "per_round")
             self._seed = _labels.whole_number(seed, "seed")
             self._folder = Path(journal).absolute()
             self._initial = self._checked_initial({} if initial is None else initial)
-            if not callable(oracle) and (oracle is not None or self._team.rank == 0):
+            if not callable(oracle) and (oracle is not None or self._comm.rank == 0):
                 raise TypeError(f"oracle must be callable, not {type(oracle).__name__}")
             agreed.terms.update(
                 pool_size=self._size,
@@ -124,7 +124,7 @@ class Loop:
                     )
         finally:
             self.close()
-        self._team.core.barrier("the end of a Loop")  # Now the journal is free, for every rank.
+        self._comm.core.barrier("the end of a Loop")  # Now the journal is free, for every rank.
 
     def close(self) -> None:
         """Lets go of the journal, as leaving the loop does. Local."""
@@ -143,7 +143,7 @@ class Loop:
         is_free = torch.ones(self._size, dtype=torch.bool, device="cpu")
         is_free[list(self._answers)] = False
         return Selection(
-            team=self._team,
+            comm=self._comm,
             name=name,
             pool=self._pool,
             candidates=is_free.nonzero().flatten(),
@@ -154,7 +154,7 @@ class Loop:
         )
 
     def _own_selection(self, ids: Iterable[int]) -> list[int]:
-        with self._team.together("ask") as agreed:
+        with self._comm.agree("ask") as agreed:
             chosen = list(dict.fromkeys(self._checked_id(id, "ask") for id in ids))
             if not chosen:
                 raise ValueError("ask needs at least one id; to stop early, leave the loop")
@@ -202,11 +202,11 @@ class Loop:
 
     def _on_root(self, name: str, action: Callable[[Journal], T]) -> T:
         result: Any = None
-        with self._team.together(name):
-            if self._team.rank == 0:
+        with self._comm.agree(name):
+            if self._comm.rank == 0:
                 self._journal = self._journal or self._open_journal()
                 result = action(self._journal)
-        result = self._team.broadcast(name, result)
+        result = self._comm.broadcast(name, result)
         return result  # type: ignore[no-any-return]
 
     def _open_journal(self) -> Journal:

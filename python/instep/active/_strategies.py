@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from instep import _core
-from instep._loading._sampling import even_share
-from instep._predicting._predict import predict_share
-from instep._team import Team
-from instep._top_k import select_top
+from instep._comm.communicator import Communicator
+from instep._comm.top_k import select_top
+from instep._data.sampling import even_share
+from instep._predict.predict import predict_share
 
 Strategy = str | Callable[[Any], Any]
 
@@ -34,7 +34,7 @@ def name_of(strategy: Strategy) -> str:
 class Selection:
     """One round's choice of `count` of the `candidates`. Its methods are collective."""
 
-    team: Team
+    comm: Communicator
     name: str
     pool: Any
     candidates: Tensor
@@ -47,12 +47,12 @@ class Selection:
         ids = self._share(self.candidates)
         scores = torch.empty_like(ids, dtype=torch.float64)
         _core.score_randomly(self.seed, self.round, ids, scores)
-        return select_top(self.team, self.name, scores, ids, self.count)[1].tolist()
+        return select_top(self.comm, self.name, scores, ids, self.count)[1].tolist()
 
     def by(self, strategy: Strategy, predict_fn: Any, options: dict[str, Any]) -> list[int]:
         if strategy == "random":
             return self.at_random()
-        with self.team.together(self.name):
+        with self.comm.agree(self.name):
             if not callable(predict_fn):
                 raise TypeError(f"predict_fn must be callable, not {type(predict_fn).__name__}")
             if refused := sorted(options.keys() & {"root", "group"}):
@@ -61,7 +61,7 @@ class Selection:
         def rows_of(ids: Tensor, convert: Callable[[Any, int], Tensor]) -> _Rows:
             rows = _Rows(self._share(ids), convert)
             arguments = {"batch_size": BATCH_SIZE, **options}
-            predict_share(self.team, self.name, predict_fn, self.pool, ids, rows.add, **arguments)
+            predict_share(self.comm, self.name, predict_fn, self.pool, ids, rows.add, **arguments)
             return rows
 
         if strategy == "coreset":
@@ -76,8 +76,8 @@ class Selection:
     def _highest(self, rows: "_Rows", strategy: Strategy) -> list[int]:
         cause = "" if callable(strategy) else ": its logits hold NaN or inf"
         self._agree([rows], rows.first_where(Tensor.isnan), "the score of sample {} is NaN" + cause)
-        scores, ids = select_top(self.team, self.name, rows.values.flatten(), rows.ids, self.count)
-        if strategy == "bald" and scores[0] == 0 and self.team.rank == 0:
+        scores, ids = select_top(self.comm, self.name, rows.values.flatten(), rows.ids, self.count)
+        if strategy == "bald" and scores[0] == 0 and self.comm.rank == 0:
             warnings.warn(
                 "all passes gave the same logits, so bald picks the lowest ids. Is dropout off? "
                 "query(..., eval=False) leaves the model's mode as it is",
@@ -89,22 +89,22 @@ class Selection:
         bad = rows.first_where(_is_not_finite) + centres.first_where(_is_not_finite)
         self._agree([rows, centres], bad, "the embedding of sample {} holds NaN or inf")
         return _core.pick_coreset(
-            self.team.core, rows.ids, rows.values, centres.values, self.count, f"{self.name}()"
+            self.comm.core, rows.ids, rows.values, centres.values, self.count, f"{self.name}()"
         )
 
     def _badge(self, rows: "_Rows", factors: "_GradientFactors") -> list[int]:
         bad = rows.first_where(_is_not_finite)
         self._agree([rows], bad, "the logits or the embedding of sample {} hold NaN or inf")
-        classes = _one_of(self.team.all_gather(self.name, factors.classes), "logits")
+        classes = _one_of(self.comm.all_gather(self.name, factors.classes), "logits")
         draws = self.seed, self.round
         return _core.pick_badge(
-            self.team.core, rows.ids, rows.values, classes, self.count, *draws, f"{self.name}()"
+            self.comm.core, rows.ids, rows.values, classes, self.count, *draws, f"{self.name}()"
         )
 
     def _agree(self, parts: list["_Rows"], bad: list[int], complaint: str) -> None:
         """Raises on every rank for the lowest bad id. Gives empty parts the others' width."""
         widths = {part.values.shape[1] for part in parts if len(part.ids)}
-        found = self.team.all_gather(self.name, (bad, widths))
+        found = self.comm.all_gather(self.name, (bad, widths))
         if bad := [id for ids, _ in found for id in ids]:
             raise ValueError(complaint.format(min(bad)))
         width = _one_of([widths for _, widths in found], "outputs")
@@ -112,7 +112,7 @@ class Selection:
             part.values = part.values.view(len(part.ids), width)
 
     def _share(self, ids: Tensor) -> Tensor:
-        return even_share(ids, self.team.rank, self.team.size)
+        return even_share(ids, self.comm.rank, self.comm.size)
 
 
 class _Rows:

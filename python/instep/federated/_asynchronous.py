@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from instep import _core, _runtime
-from instep._errors import Error, PeerLostError
-from instep._lookup import Group, team_of
-from instep._progress import Progress
-from instep._team import Team, remote_error
-from instep.federated import _checks
+from instep import _core
+from instep._comm.communicator import Communicator, remote_error
+from instep._comm.progress import Progress
+from instep._job.lookup import Group, communicator_of
+from instep._support import checks, runtime
+from instep._support.errors import Error, PeerLostError
 from instep.federated._client import Client, Train, Trainer, derive_seed
 from instep.federated._state import independent_state
 
@@ -31,8 +31,8 @@ class FedAsync:
     exponent: float = 0.5
 
     def __post_init__(self) -> None:
-        _checks.number("alpha", self.alpha, positive=True, most=1)
-        _checks.number("exponent", self.exponent, most=_LARGEST_EXPONENT)
+        checks.number("alpha", self.alpha, positive=True, most=1)
+        checks.number("exponent", self.exponent, most=_LARGEST_EXPONENT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +46,9 @@ class FedBuff:
 
     def __post_init__(self) -> None:
         if self.buffer is not None:
-            _checks.integer("buffer", self.buffer, 1)
-        _checks.number("lr", self.lr, positive=True)
-        _checks.number("exponent", self.exponent, most=_LARGEST_EXPONENT)
+            checks.integer("buffer", self.buffer, 1)
+        checks.number("lr", self.lr, positive=True)
+        checks.number("exponent", self.exponent, most=_LARGEST_EXPONENT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,24 +99,29 @@ def asynchronous(
     Yields after each of this rank's updates, with the newest global model. The run ends after
     `updates` of them in all, with the same model on every rank.
     """
-    team = team_of(group)
-    with team.together(_NAME) as call:
-        run = _Run(team, model, train, updates, FedBuff() if strategy is None else strategy)
+    comm = communicator_of(group)
+    with comm.agree(_NAME) as call:
+        run = _Run(comm, model, train, updates, FedBuff() if strategy is None else strategy)
         call.terms.update(updates=run.updates, strategy=run.strategy)
-    run.state.require_same(team, _NAME)
-    run.state.copy_from_root(team, _NAME)
+    run.state.require_same(comm, _NAME)
+    run.state.copy_from_root(comm, _NAME)
     return Updates(run, progress)
 
 
 class _Run:
     def __init__(
-        self, team: Team, model: nn.Module, train: Train, updates: int, strategy: FedAsync | FedBuff
+        self,
+        comm: Communicator,
+        model: nn.Module,
+        train: Train,
+        updates: int,
+        strategy: FedAsync | FedBuff,
     ) -> None:
         if not isinstance(strategy, (FedAsync, FedBuff)):
             raise TypeError(f"strategy must be FedAsync() or FedBuff(), not {strategy!r}")
-        self.team = team
+        self.comm = comm
         self.strategy = strategy
-        self.updates = _checks.integer("updates", updates, 0)
+        self.updates = checks.integer("updates", updates, 0)
         self.state = independent_state(model)
         self.trainer = Trainer(model, train)
         self.current = self.state.empty()
@@ -125,20 +130,20 @@ class _Run:
         self.error: Exception | None = None
 
     def play(self, progress: bool) -> Generator[Update, None, None]:
-        team = self.team
-        with Progress(team, _NAME, self.updates, progress) as bar:
+        comm = self.comm
+        with Progress(comm, _NAME, self.updates, progress) as bar:
             self.state.read(self.current)
-            channel, ending_tag = _core.RunChannel(team.core, team.new_tag()), team.new_tag()
-            keeper = self._serve(channel) if team.rank == 0 else channel
+            channel, ending_tag = _core.RunChannel(comm.core, comm.new_tag()), comm.new_tag()
+            keeper = self._serve(channel) if comm.rank == 0 else channel
             try:
                 yield from self._take_part(keeper, bar)
             except GeneratorExit:
                 pass
             except KeyboardInterrupt:
-                if team.rank != 0:  # Or the others would go on, as they do after a death.
+                if comm.rank != 0:  # Or the others would go on, as they do after a death.
                     with contextlib.suppress(Error):
                         channel.leave()
-                team.abandon(f"was interrupted by KeyboardInterrupt in {_NAME}()")
+                comm.abandon(f"was interrupted by KeyboardInterrupt in {_NAME}()")
                 raise
             self._end(keeper, ending_tag)
 
@@ -147,7 +152,7 @@ class _Run:
         if isinstance(rule, FedAsync):
             buffer, rate = 0, rule.alpha
         else:
-            buffer, rate = rule.buffer or min(self.team.size, _LARGEST_DEFAULT_BUFFER), rule.lr
+            buffer, rate = rule.buffer or min(self.comm.size, _LARGEST_DEFAULT_BUFFER), rule.lr
         length = self.state.parameter_length
         return _core.ModelServer(
             channel, self.current, buffer, rate, rule.exponent, length, self.updates
@@ -175,7 +180,7 @@ class _Run:
 
     def _train(self, turn: int) -> tuple[float, bool]:
         """Leaves in `update` what the strategy wants, and returns the weight and if it is bad."""
-        state, rank = self.state, self.team.rank
+        state, rank = self.state, self.comm.rank
         state.write(self.current)
         state.read(self.current)  # As rounded, so that the change is the training's alone.
         parameters = state.tensors()[: state.parameter_count]
@@ -190,14 +195,14 @@ class _Run:
 
     def _end(self, keeper: _core.RunChannel | _core.ModelServer, tag: int) -> None:
         """By messages, which unlike collectives survive a rank's death."""
-        failure = None if self.error is None else _runtime.describe(self.error)
+        failure = None if self.error is None else runtime.describe(self.error)
         if isinstance(keeper, _core.ModelServer):
             failures, starved = self._release_clients(keeper, failure, tag)
         else:
             keeper.leave()
-            self.team.send(_NAME, failure, 0, tag)
+            self.comm.send(_NAME, failure, 0, tag)
             self.lost, failures, starved = self._receive(0, tag)
-            self.team.core.receive(self.current, 0, tag, f"{_NAME}()")
+            self.comm.core.receive(self.current, 0, tag, f"{_NAME}()")
         with contextlib.suppress(*([ValueError, TypeError] if self.error else [])):
             self.state.write(self.current)  # A failed `train` may have changed the architecture.
         if self.error is not None:
@@ -209,29 +214,29 @@ class _Run:
                 "the run cannot go on: every client's latest update had the weight 0, or NaN or "
                 "infinity. The model is the last good one."
             )
-        if self.lost and self.team.rank == 0:
+        if self.lost and self.comm.rank == 0:
             warnings.warn(f"{_NAME}() went on without the dead ranks {self.lost}", stacklevel=4)
 
     def _release_clients(
         self, server: _core.ModelServer, failure: str | None, tag: int
     ) -> tuple[dict[int, str], bool]:
-        team = self.team
+        comm = self.comm
         lost, starved = server.finish(self.current)
         reports = {0: failure}
-        for rank in set(range(1, team.size)) - set(lost):
+        for rank in set(range(1, comm.size)) - set(lost):
             with contextlib.suppress(PeerLostError):
                 reports[rank] = self._receive(rank, tag)
-        self.lost = [rank for rank in range(team.size) if rank not in reports]
+        self.lost = [rank for rank in range(comm.size) if rank not in reports]
         failures = {rank: text for rank, text in reports.items() if text is not None}
         parts = []
         for rank in set(reports) - {0}:
-            parts += team.send(_NAME, (self.lost, failures, starved), rank, tag)
-            parts.append(team.core.send(self.current, rank, tag, f"{_NAME}()"))
+            parts += comm.send(_NAME, (self.lost, failures, starved), rank, tag)
+            parts.append(comm.core.send(self.current, rank, tag, f"{_NAME}()"))
         for part in parts:
             with contextlib.suppress(PeerLostError):
                 part.wait()
         return failures, starved
 
     def _receive(self, source: int, tag: int) -> Any:
-        received = self.team.receive(_NAME, [source], tag)
+        received = self.comm.receive(_NAME, [source], tag)
         return received and received[1]

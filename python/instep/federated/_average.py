@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from instep import _core
-from instep._lookup import Group, checked, team_of
-from instep.federated import _checks
+from instep._job.lookup import Group, checked, communicator_of
+from instep._support import checks
 from instep.federated._state import State
 
 _NAME = "average"
@@ -17,15 +17,15 @@ _NAME = "average"
 
 def average(model: nn.Module, weight: float, *, group: Group = None) -> None:
     """Replaces the parameters and buffers by their mean, in which this rank counts `weight`."""
-    team = team_of(group)
-    with team.together(_NAME) as call:
+    comm = communicator_of(group)
+    with comm.agree(_NAME) as call:
         state = State(model)
-        weight = _checks.number("weight", weight)
+        weight = checks.number("weight", weight)
         if weight > 0:
             _require_finite(state)
         call.flag = not _suits_nccl(state, group)
-    state.require_same(team, _NAME)
-    weights = team.core.move_bytes("all_gather", 0, f"{_NAME}()", [struct.pack("<d", weight)])
+    state.require_same(comm, _NAME)
+    weights = comm.core.move_bytes("all_gather", 0, f"{_NAME}()", [struct.pack("<d", weight)])
     total = math.fsum(struct.unpack("<d", each)[0] for each in weights)
     if total == 0:
         raise ValueError(
@@ -33,7 +33,7 @@ def average(model: nn.Module, weight: float, *, group: Group = None) -> None:
         )
     if call.flag:
         with state.writable() as tensors:
-            _core.average(team.core, tensors, weight, total)
+            _core.average(comm.core, tensors, weight, total)
     else:
         _average_through_nccl(state, weight, total, group)
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import (  # type: ignore[attr-defined]
     register_optimizer_step_pre_hook,
 )
 
-from instep.federated import _checks
+from instep._support import checks
 from instep.federated._strategies import Correction
 
 
@@ -143,7 +143,7 @@ class Trainer:
         corrector = client._corrector = _Corrector(correction, parameters) if correction else None
         with corrector.installed() if corrector else contextlib.nullcontext():
             returned = self._train(self._model, client)
-        weight = _checks.number(f"the weight that train returns (client {client.id})", returned)
+        weight = checks.number(f"the weight that train returns (client {client.id})", returned)
         if corrector and weight > 0 and not corrector.was_used:
             raise ValueError(
                 f"the strategy had no effect on client {client.id}, because no torch optimiser "

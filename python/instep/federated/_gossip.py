@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from instep import _core
-from instep._lookup import Group, team_of
+from instep._job.lookup import Group, communicator_of
 from instep.federated._state import independent_state
 
 _NAME = "Gossip"
@@ -18,20 +18,20 @@ class Gossip:
     def __init__(
         self, model: nn.Module, *, topology: str = "exponential", group: Group = None
     ) -> None:
-        team = self._team = team_of(group)
-        with team.together(_NAME, topology=topology):
+        comm = self._comm = communicator_of(group)
+        with comm.agree(_NAME, topology=topology):
             self._state = independent_state(model)
             if topology not in ("exponential", "ring"):
                 raise ValueError(f'topology must be "exponential" or "ring", not {topology!r}')
-        self._state.require_same(team, _NAME)
-        self._state.copy_from_root(team, _NAME)
-        hops = [1 << power for power in range((team.size - 1).bit_length())]
+        self._state.require_same(comm, _NAME)
+        self._state.copy_from_root(comm, _NAME)
+        hops = [1 << power for power in range((comm.size - 1).bit_length())]
         self._push_sum = _core.PushSum(
-            team.core,
+            comm.core,
             hops[:1] if topology == "ring" else hops,
             self._state.parameter_count,
-            team.new_tag(),
-            team.new_tag(),
+            comm.new_tag(),
+            comm.new_tag(),
         )
         self._push_sum.start_from(self._state.readable())
 
@@ -48,7 +48,7 @@ class Gossip:
 
     def finish(self) -> None:
         """Waits for all ranks, and leaves the mean on each. Stepping may go on afterwards."""
-        with self._team.together(f"{_NAME}.finish"):
+        with self._comm.agree(f"{_NAME}.finish"):
             self._require_finite(self._state.readable())
         with self._state.writable() as tensors:
             self._push_sum.finish(tensors)

@@ -5,7 +5,7 @@ import math
 import random
 from typing import Any
 
-from instep.federated import _checks
+from instep._support import checks
 
 
 def partition(
@@ -25,8 +25,8 @@ def partition(
     """
     classes = _classes(labels)
     count = sum(map(len, classes))
-    clients = _checks.integer("clients", clients, 1)
-    generator = random.Random(str(_checks.integer("seed", seed)))  # As numbers, 1 and -1 are one.
+    clients = checks.integer("clients", clients, 1)
+    generator = random.Random(str(checks.integer("seed", seed)))  # As numbers, 1 and -1 are one.
     if scheme not in ("iid", "dirichlet", "shards"):
         raise ValueError(f'scheme must be "iid", "dirichlet" or "shards", not {scheme!r}')
     if count < clients:
@@ -34,12 +34,12 @@ def partition(
     for members in classes:
         generator.shuffle(members)
     if scheme == "dirichlet":
-        alpha = _checks.number("alpha", alpha, positive=True)
+        alpha = checks.number("alpha", alpha, positive=True)
         return [sorted(part) for part in _dirichlet(classes, clients, alpha, generator)]
     order = list(itertools.chain(*classes))
     if scheme == "iid":
         generator.shuffle(order)
-    total = clients * (1 if scheme == "iid" else _checks.integer("shards", shards, 1))
+    total = clients * (1 if scheme == "iid" else checks.integer("shards", shards, 1))
     if count < total:
         raise ValueError(f"{count} samples are too few for {clients} clients of {shards} shards")
     runs = [order[count * i // total : count * (i + 1) // total] for i in range(total)]

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from instep import _core
-from instep._lookup import Group, team_of
-from instep._progress import Progress
-from instep._team import Team
-from instep.federated import _checks
+from instep._comm.communicator import Communicator
+from instep._comm.progress import Progress
+from instep._job.lookup import Group, communicator_of
+from instep._support import checks
 from instep.federated._checkpoint import Checkpoint
 from instep.federated._client import Client, Train, Trainer, derive_seed, seeded
 from instep.federated._state import independent_state
@@ -57,10 +57,10 @@ def rounds(
 
     With a count of `clients` any rank may run any client; without, each rank is one client.
     """
-    team = team_of(group)
-    with team.together(_NAME) as call:
-        count = _checks.integer("rounds", rounds, 0)
-        run = _Run(team, model, train, clients, strategy, fraction, seed)
+    comm = communicator_of(group)
+    with comm.agree(_NAME) as call:
+        count = checks.integer("rounds", rounds, 0)
+        run = _Run(comm, model, train, clients, strategy, fraction, seed)
         if not isinstance(checkpoint, (str, os.PathLike, type(None))):
             raise TypeError(f"checkpoint must be a folder's path, not {type(checkpoint).__name__}")
         call.terms.update(
@@ -77,7 +77,7 @@ def rounds(
 class _Run:
     def __init__(
         self,
-        team: Team,
+        comm: Communicator,
         model: nn.Module,
         train: Train,
         clients: int | None,
@@ -85,17 +85,17 @@ class _Run:
         fraction: float,
         seed: int,
     ) -> None:
-        self.team = team
+        self.comm = comm
         self.state = independent_state(model)
         self.trainer = Trainer(model, train)
         self.simulated = clients is not None
-        self.clients = team.size if clients is None else _checks.integer("clients", clients, 1)
+        self.clients = comm.size if clients is None else checks.integer("clients", clients, 1)
         self.strategy = FedAvg() if strategy is None else strategy
         if not isinstance(self.strategy, Strategy):
             raise TypeError(f"strategy must be a Strategy such as FedAdam(), not {strategy!r}")
-        fraction = _checks.number("fraction", fraction, positive=True, most=1)
+        fraction = checks.number("fraction", fraction, positive=True, most=1)
         self.per_round = max(1, round(fraction * self.clients))
-        self.seed = _checks.integer("seed", seed)
+        self.seed = checks.integer("seed", seed)
         self.settings = {
             "clients": self.clients,
             "fraction": fraction,
@@ -108,18 +108,18 @@ class _Run:
 
     def start(self, folder: Path | None, rounds: int) -> int:
         """Gives every rank the first global model, and returns the first round's number."""
-        team, first = self.team, 0
-        self.state.require_same(team, _NAME)
-        with team.together(_NAME):
-            if folder is not None and team.rank == 0:
+        comm, first = self.comm, 0
+        self.state.require_same(comm, _NAME)
+        with comm.agree(_NAME):
+            if folder is not None and comm.rank == 0:
                 self.checkpoint = Checkpoint(folder, self.state, self.strategy, self.settings)
                 first = self.checkpoint.restore(rounds)
-        self.state.copy_from_root(team, _NAME)
+        self.state.copy_from_root(comm, _NAME)
         self.state.read(self.current)
-        return int(team.broadcast(_NAME, first))
+        return int(comm.broadcast(_NAME, first))
 
     def play(self, numbers: range, progress: bool) -> Iterator[Round]:
-        with Progress(self.team, _NAME, len(numbers) * self.per_round, progress) as bar:
+        with Progress(self.comm, _NAME, len(numbers) * self.per_round, progress) as bar:
             for number in numbers:
                 yield self._round(number, bar)
 
@@ -142,13 +142,13 @@ class _Run:
         self, number: int, chosen: list[int], bar: Progress
     ) -> tuple[dict[int, _Outcome], dict[int, Any]]:
         """Leaves this rank's part in `sum`. Returns all outcomes and, on rank 0, the reports."""
-        team = self.team
+        comm = self.comm
         instructions = self._instructions(number, chosen)
-        queue = _core.WorkQueue(team.core, len(chosen), 0, _LABEL) if self.simulated else None
-        own = [team.rank] if team.rank in chosen else []
+        queue = _core.WorkQueue(comm.core, len(chosen), 0, _LABEL) if self.simulated else None
+        own = [comm.rank] if comm.rank in chosen else []
         outcomes: dict[int, _Outcome] = {}
         reports: dict[int, Any] = {}
-        with team.together(_NAME) as training:
+        with comm.agree(_NAME) as training:
             self.sum.zero_()
             try:
                 for client in (chosen[i] for i in iter(queue.next, None)) if queue else own:
@@ -161,26 +161,26 @@ class _Run:
             finally:
                 self.state.write(self.current)  # What stays if the round fails.
             training.flag = bool(reports)
-        for theirs in team.all_gather(_NAME, outcomes):
+        for theirs in comm.all_gather(_NAME, outcomes):
             outcomes.update(theirs)
         if training.flag:
-            for theirs in team.gather(_NAME, reports) or []:
+            for theirs in comm.gather(_NAME, reports) or []:
                 reports.update(theirs)
         return outcomes, dict(sorted(reports.items()))
 
     def _instructions(self, number: int, chosen: list[int]) -> dict[int, Any]:
-        team, given = self.team, {}
-        with team.together(_NAME, round=number) as call:
-            if team.rank == 0:
+        comm, given = self.comm, {}
+        with comm.agree(_NAME, round=number) as call:
+            if comm.rank == 0:
                 asked = ((client, self.strategy.instructions(client)) for client in chosen)
                 given = {client: each for client, each in asked if each is not None}
             call.flag = bool(given)
         if not call.flag:
             return {}
         if self.simulated:
-            return dict(team.broadcast(_NAME, given))
-        each_rank = [given.get(rank) for rank in range(team.size)] if team.rank == 0 else []
-        return {team.rank: team.move(_NAME, "scatter", 0, each_rank)[0]}
+            return dict(comm.broadcast(_NAME, given))
+        each_rank = [given.get(rank) for rank in range(comm.size)] if comm.rank == 0 else []
+        return {comm.rank: comm.move(_NAME, "scatter", 0, each_rank)[0]}
 
     def _train(
         self, number: int, id: int, instructions: dict[int, Any], reports: dict[int, Any]
@@ -200,18 +200,18 @@ class _Run:
         return _Outcome(weight, rejected=False)
 
     def _aggregate(self, number: int, weight: float, reports: dict[int, Any]) -> None:
-        team = self.team
-        _core.sum_on_root(team.core, self.sum, _LABEL)
-        with team.together(_NAME):
-            if team.rank == 0:
+        comm = self.comm
+        _core.sum_on_root(comm.core, self.sum, _LABEL)
+        with comm.agree(_NAME):
+            if comm.rank == 0:
                 try:
                     self._update(number, self.sum.div_(weight), reports)
                 except Exception:
                     self.state.write(self.current)
                     raise
                 self.state.read(self.current)  # As rounded, which is what a checkpoint has.
-        team.core.broadcast(self.current, 0, _LABEL)
-        if team.rank != 0:
+        comm.core.broadcast(self.current, 0, _LABEL)
+        if comm.rank != 0:
             self.state.write(self.current)
 
     def _update(self, number: int, mean: Tensor, reports: dict[int, Any]) -> None:

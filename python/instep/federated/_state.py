@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from instep import _core
-from instep._team import Team
+from instep._comm.communicator import Communicator
 
 _TYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -132,20 +132,20 @@ class State:
         for tensor, value in zip(self.tensors(), values, strict=True):
             _overwrite(tensor.detach(), value)
 
-    def require_same(self, team: Team, name: str) -> None:
+    def require_same(self, comm: Communicator, name: str) -> None:
         """Collective."""
         digest = hashlib.sha256(repr(self.layout).encode()).digest()
-        digests = team.core.move_bytes("all_gather", 0, f"{name}()", [digest])
+        digests = comm.core.move_bytes("all_gather", 0, f"{name}()", [digest])
         if odd := [rank for rank, each in enumerate(digests) if each != digests[0]]:
-            layouts = team.all_gather(name, self.layout)
+            layouts = comm.all_gather(name, self.layout)
             change = difference(layouts[0], "on rank 0", layouts[odd[0]], f"on rank {odd[0]}")
-            team.mismatch(f"the ranks' models differ in {name}(): {change}", odd)
+            comm.mismatch(f"the ranks' models differ in {name}(): {change}", odd)
 
-    def copy_from_root(self, team: Team, name: str) -> None:
+    def copy_from_root(self, comm: Communicator, name: str) -> None:
         """Collective."""
         with self.writable() as tensors:
             for tensor in tensors:
-                team.core.broadcast(tensor, 0, f"{name}()")
+                comm.core.broadcast(tensor, 0, f"{name}()")
 
 
 def independent_state(model: nn.Module) -> State:

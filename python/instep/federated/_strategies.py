@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep.federated import _checks
+from instep._support import checks
 
 
 class Correction:
@@ -75,7 +75,7 @@ class FedProx(Strategy):
     """Adds mu / 2 * |parameters - global|^2 to each client's loss (Li et al., 2020)."""
 
     def __init__(self, mu: float = 0.01) -> None:
-        self.mu = _checks.number("mu", mu)
+        self.mu = checks.number("mu", mu)
 
     def correction(self, parameters: list[Tensor], instructions: Any) -> Correction:
         return _Proximal(parameters, self.mu)
@@ -85,8 +85,8 @@ class FedAvgM(Strategy):
     """Momentum on the mean change (Hsu et al., 2019)."""
 
     def __init__(self, lr: float = 1.0, momentum: float = 0.5) -> None:
-        self.lr = _checks.number("lr", lr, positive=True)
-        self.momentum = _checks.decay("momentum", momentum)
+        self.lr = checks.number("lr", lr, positive=True)
+        self.momentum = checks.decay("momentum", momentum)
 
     def update(self, parameters: Tensor, mean: Tensor) -> Tensor:
         if not self.state:
@@ -101,10 +101,10 @@ class FedAdam(Strategy):
     def __init__(
         self, lr: float = 0.03, beta1: float = 0.9, beta2: float = 0.99, tau: float = 1e-3
     ) -> None:
-        self.lr = _checks.number("lr", lr, positive=True)
-        self.beta1 = _checks.decay("beta1", beta1)
-        self.beta2 = _checks.decay("beta2", beta2)
-        self.tau = _checks.number("tau", tau, positive=True)
+        self.lr = checks.number("lr", lr, positive=True)
+        self.beta1 = checks.decay("beta1", beta1)
+        self.beta2 = checks.decay("beta2", beta2)
+        self.tau = checks.number("tau", tau, positive=True)
 
     def update(self, parameters: Tensor, mean: Tensor) -> Tensor:
         if not self.state:
@@ -152,7 +152,7 @@ class Scaffold(Strategy):
     """Control variates against client drift (Karimireddy et al., 2020, option II)."""
 
     def __init__(self, lr: float = 1.0) -> None:
-        self.lr = _checks.number("lr", lr, positive=True)
+        self.lr = checks.number("lr", lr, positive=True)
 
     def instructions(self, client: int) -> tuple[Controls | None, Controls | None]:
         return self.state.get("server"), self.state.get("clients", {}).get(client)

@@ -1,0 +1,59 @@
+"""`instep status`: reads, from outside, the page on which each rank says what it is doing."""
+
+import json
+from typing import Any
+
+from instep import _core
+from instep._cli.table import Table
+
+
+def ranks() -> list[dict[str, Any]]:
+    """This user's ranks on this host, by job and rank."""
+    return sorted(map(_summary, _core.status()), key=lambda each: (each["job"], each["rank"]))
+
+
+def _summary(report: dict[str, Any]) -> dict[str, Any]:
+    # A wait of the user's own thread says the most, and the longest wait after that.
+    wait = max(report["waits"], key=lambda w: (w["blocking"], w["seconds"]), default=None)
+    call = wait or {**report, "site": b"", "waits_for": []}
+    texts = {key: call[key].decode(errors="replace") or None for key in ("call", "group", "site")}
+    return {
+        "job": f"{report['job']:016x}",
+        **{key: report[key] for key in ("rank", "world_size", "pid")},
+        "state": _state(report["pid"], wait),
+        **texts,
+        "seconds": round(call["seconds"], 2),
+        "waits_for": call["waits_for"],
+    }
+
+
+def _state(pid: int, wait: dict[str, Any] | None) -> str:
+    if _core.is_stopped(pid):
+        return "stopped"
+    return "waiting" if wait and wait["blocking"] else "running"
+
+
+def show(as_json: bool) -> None:
+    found = ranks()
+    if as_json:
+        print(json.dumps(found, indent=2))
+    elif not found:
+        print("no instep job of this user runs on this host")
+    else:
+        for job in dict.fromkeys(each["job"] for each in found):
+            members = [each for each in found if each["job"] == job]
+            header = ["rank", "pid", "state", "waits for", "seconds", "current or last call"]
+            title = f"job {job}, {members[0]['world_size']} ranks"
+            print(Table(title, header, [_row(each) for each in members]))
+
+
+def _row(each: dict[str, Any]) -> list[str]:
+    call = f'{each["call"]} of group "{each["group"]}"' if each["call"] else "none yet"
+    return [
+        str(each["rank"]),
+        str(each["pid"]),
+        each["state"],
+        ", ".join(map(str, each["waits_for"])) or "-",
+        f"{each['seconds']:.1f}",
+        call + (f" at {each['site']}" if each["site"] else ""),
+    ]

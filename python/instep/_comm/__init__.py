@@ -1,0 +1,1 @@
+"""Collective calls on values and rows, and what the workflows build on."""

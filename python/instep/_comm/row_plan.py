@@ -1,0 +1,175 @@
+"""Checks a rank's rows and ids, agrees on their type, and has the core put them in order."""
+
+import math
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from instep import _core
+from instep._comm.communicator import Communicator
+
+_LARGEST_COUNT = torch.iinfo(torch.int64).max
+
+
+class Share(NamedTuple):
+    """One rank's checked rows, on their device, and their ids, as int64 on the CPU."""
+
+    rows: Tensor | None
+    ids: Tensor | None
+
+
+class RowType(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    """Of one row."""
+
+    @staticmethod
+    def of(rows: Tensor) -> "RowType":
+        return RowType(rows.dtype, tuple(rows.shape[1:]))
+
+    def __str__(self) -> str:
+        extents = ", ".join(["*", *map(str, self.shape)])
+        return f"{str(self.dtype).removeprefix('torch.')}[{extents}]"
+
+
+def check_count(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < 0:
+        raise ValueError(f"{name} must not be negative, but is {value}")
+    return min(operator.index(value), _LARGEST_COUNT)
+
+
+def check_expect(expect: Any) -> int | None:
+    return None if expect is None else check_count(expect, "expect")
+
+
+def check_share(rows: Any, ids: Any, name: str = "rows") -> Share:
+    rows = None if rows is None else check_rows(rows, name)
+    ids = None if ids is None else check_ids(ids)
+    count = 0 if rows is None else len(rows)
+    if ids is not None and len(ids) != count:
+        raise ValueError(f"there are {count} {name}, but {len(ids)} ids")
+    return Share(rows, ids)
+
+
+def _from_numpy(value: Any) -> Any:
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.ndarray):
+        # torch refuses negative strides, and warns of an array that is read-only.
+        return torch.from_numpy(numpy.require(value, requirements="CW"))
+    return value
+
+
+def check_rows(value: Any, name: str) -> Tensor:
+    rows = _from_numpy(value)
+    if not isinstance(rows, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(rows).__name__}")
+    if rows.layout != torch.strided or rows.is_nested or rows.is_quantized or rows.is_meta:
+        raise TypeError(f"{name} must be a dense tensor: not sparse, nested, quantized or meta")
+    if rows.ndim == 0:
+        raise ValueError(f"{name} must have a first dimension, but is a scalar")
+    return rows
+
+
+def check_ids(value: Any) -> Tensor:
+    ids = _from_numpy(value)
+    if not isinstance(ids, Tensor):
+        try:
+            ids = torch.tensor(ids, device="cpu")
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            raise TypeError(f"ids must be a tensor or a list of 64-bit integers: {error}") from None
+    if ids.ndim != 1:
+        raise ValueError(f"ids must have one dimension, but have shape {list(ids.shape)}")
+    if len(ids) and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
+        raise TypeError(f"ids must be integers, not {ids.dtype}")
+    signed = staged(ids).long()
+    if ids.dtype == torch.uint64 and (signed < 0).any():
+        raise ValueError("ids must fit into int64")
+    return signed
+
+
+def staged(tensor: Tensor) -> Tensor:
+    """As the core needs it. A plain CPU tensor is not copied."""
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def require_alike(comm: Communicator, name: str, kinds: dict[int, Any]) -> None:
+    """Ends the group unless the ranks' `kinds`, which every rank knows, are equal."""
+    ranks_by_kind: dict[Any, list[int]] = {}
+    for rank, kind in kinds.items():
+        ranks_by_kind.setdefault(kind, []).append(rank)
+    if len(ranks_by_kind) > 1:
+        lines = [f"\n  {rank_list(ranks)}: {kind}" for kind, ranks in ranks_by_kind.items()]
+        most = max(ranks_by_kind.values(), key=len)
+        comm.mismatch(f"ranks disagree in {name}(){''.join(lines)}", sorted({*kinds} - {*most}))
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    return ", ".join(f"rank {rank}" for rank in ranks)
+
+
+class _Offer(NamedTuple):
+    has_rows: bool
+    row_type: RowType
+    device: str
+
+
+class RowPlan:
+    """The order of all ranks' rows. Making and using one is collective; `root=None` is every rank.
+
+    The caller has checked the arguments, and that the ranks agree on `root` and `expect`.
+    """
+
+    def __init__(
+        self, comm: Communicator, name: str, share: Share, root: int | None, expect: int | None
+    ) -> None:
+        rows = share.rows
+        self._comm, self._name = comm, name
+        self._count = 0 if rows is None else len(rows)
+        own = None if rows is None else _Offer(self._count > 0, RowType.of(rows), rows.device.type)
+        offers = {rank: o for rank, o in enumerate(comm.all_gather(name, own)) if o is not None}
+        # An empty tensor, such as torch.tensor([]), has a say only if all are empty.
+        filled = {rank: offer for rank, offer in offers.items() if offer.has_rows}
+        require_alike(comm, name, {rank: offer.row_type for rank, offer in filled.items()})
+        nothing = _Offer(False, RowType(torch.float32, ()), "cpu")
+        like = next(iter((filled or offers).values()), nothing)
+        self.row_type: RowType = like.row_type
+        self.device = _own_device(like.device) if rows is None else rows.device
+        self.has_rows = bool(filled)
+        """Whether any rank has."""
+        self._width = math.prod(self.row_type.shape)
+        self._core = _core.RowPlan(comm.core, self._count, share.ids, root, expect, f"{name}()")
+
+    def gather(self, own: Tensor | None) -> Tensor:
+        """The whole, from this rank's rows or others like them. Off the root it has no rows."""
+        with self._comm.agree(self._name):
+            source = self._empty(0) if own is None or not self._count else staged(own)
+            whole = self._empty(self._core.count)
+        self._core.gather(source, whole, self._width)
+        return whole.to(self.device)
+
+    def pass_back(self, whole: Tensor | None) -> Tensor:
+        """For each of this rank's rows, the sum of the receivers' gradients; 0 if dropped."""
+        source = self._empty(0) if whole is None else staged(whole)
+        own = self._empty(self._count)
+        self._core.pass_back(source, own, self._width)
+        return own.to(self.device)
+
+    def own_places(self) -> Tensor:
+        """Local, on a receiver: where this rank's rows are in the whole; -1 if dropped."""
+        places = torch.empty(self._count, dtype=torch.int64, device="cpu")
+        self._core.own_places(places)
+        return places
+
+    def _empty(self, count: int) -> Tensor:
+        return torch.empty(count, *self.row_type.shape, dtype=self.row_type.dtype, device="cpu")
+
+
+def _own_device(kind: str) -> torch.device:
+    """This rank's current device of the kind that the others use, if it has one."""
+    return torch.device(kind if torch.get_device_module(kind).is_available() else "cpu")

@@ -1,0 +1,1 @@
+"""Preparing a cache, and loading batches."""

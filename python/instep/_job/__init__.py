@@ -1,0 +1,1 @@
+"""Starting and ending a job, and finding the group of a call."""

@@ -1,1 +1,0 @@
-"""Loader and ShardSampler."""

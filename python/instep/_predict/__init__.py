@@ -1,0 +1,1 @@
+"""Predicting each sample once, and assembling volumes."""

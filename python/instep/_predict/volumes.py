@@ -1,0 +1,109 @@
+"""The root's volumes under construction. The core keeps the account; this holds the memory."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep import _core
+from instep._data import sampling
+from instep._predict.pieces import Label, room_for
+
+_HELD, _REPEATED, _TAKEN, _COMPLETES = range(4)  # The core's Assembly::Verdict.
+_GAPS_SHOWN = 5
+
+
+class BadPieces(Exception):
+    """What is wrong with all ranks' pieces together, and so becomes a ValueError on each."""
+
+
+def checked_sizes(sizes: Any) -> dict[Hashable, int]:
+    listed = sizes.tolist() if hasattr(sizes, "tolist") else sizes
+    if not isinstance(listed, (Mapping, list, tuple)):
+        raise TypeError(f"sizes must map each key to its count of pieces, not be {sizes!r}")
+    items = listed.items() if isinstance(listed, Mapping) else enumerate(listed)
+    return {
+        sampling.plain_key(key): sampling.integer(size, f"sizes[{key!r}]", 0) for key, size in items
+    }
+
+
+class Volumes:
+    def __init__(self, ranks: int, sizes: dict[Hashable, int] | None) -> None:
+        self._account = _core.Assembly(ranks)
+        self._sizes = sizes
+        self._numbers = {key: self._account.add_volume(size) for key, size in (sizes or {}).items()}
+        self._first: dict[Hashable, Label] = {}
+        self._stacks: dict[Hashable, Tensor] = {}  # With sizes, pieces go straight to their place.
+        self._loose: dict[Hashable, list[Tensor]] = {}
+        self.whole: list[tuple[Hashable, Tensor]] = []
+        self.taken = 0
+
+    def offer(self, rank: int, label: Label, fill: Callable[[Tensor | None], object]) -> bool:
+        """Has `fill` write the piece to its place, or drop it. False if its rank must wait."""
+        key = label.key
+        verdict = self._account.offer(rank, self._number_of(label), label.position)
+        if verdict == _HELD:
+            return False
+        first = self._first.setdefault(key, label)
+        if (label.dtype, label.shape) != (first.dtype, first.shape):
+            difference = f"{_describe(first)}, but {_describe(label)}"
+            raise BadPieces(f"the pieces of {key!r} cannot be stacked: {difference}")
+        if verdict == _REPEATED:
+            fill(None)
+            return True
+        self.taken += 1
+        if self._sizes is None:
+            self._loose.setdefault(key, []).append(room_for(label))
+            fill(self._loose[key][-1])
+            return True
+        if key not in self._stacks:
+            self._stacks[key] = room_for(label, self._sizes[key])
+        fill(self._stacks[key][label.position])
+        if verdict == _COMPLETES:
+            self.whole.append((key, self._stacks.pop(key)))
+        return True
+
+    def finish(self, rank: int) -> None:
+        self._account.finish(rank)
+
+    def require_no_gaps(self) -> None:
+        keys, gaps = list(self._numbers), self._account.gaps()
+        texts = [
+            f"{keys[volume]!r} lacks index {first}" + (f" and {count - 1} more" * (count > 1))
+            for volume, first, count in gaps[:_GAPS_SHOWN]
+        ]
+        if len(gaps) > _GAPS_SHOWN:
+            texts.append(f"{len(gaps) - _GAPS_SHOWN} more keys are not whole")
+        if texts:
+            raise BadPieces(f"pieces are missing: {'; '.join(texts)}")
+
+    def loose_keys(self) -> list[Hashable]:
+        """In an order that does not depend on when the pieces came."""
+        keys: list[Any] = list(self._loose)
+        try:
+            return sorted(keys)
+        except TypeError:
+            return sorted(keys, key=repr)
+
+    def stack(self, key: Hashable) -> Tensor:
+        pieces = self._loose.pop(key)
+        return torch.stack([pieces[at] for at in self._account.order(self._numbers[key])])
+
+    def _number_of(self, label: Label) -> int:
+        key = label.key
+        if self._sizes is None:
+            if key not in self._numbers:
+                self._numbers[key] = self._account.add_volume(None)
+        elif key not in self._sizes:
+            raise BadPieces(f"there is a piece of {key!r}, but sizes has no such key")
+        elif label.position >= self._sizes[key]:
+            raise BadPieces(
+                f"{key!r} has a piece with index {label.position}, "
+                f"but its size is {self._sizes[key]}"
+            )
+        return self._numbers[key]
+
+
+def _describe(label: Label) -> str:
+    return f"index {label.position} is {label.dtype}{list(label.shape)}"

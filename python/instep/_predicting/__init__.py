@@ -1,1 +1,0 @@
-"""predict() and assemble()."""

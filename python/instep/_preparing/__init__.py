@@ -1,1 +1,0 @@
-"""prepare(): the cache and the dataset that reads it."""

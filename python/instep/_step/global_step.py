@@ -1,0 +1,204 @@
+"""One loss over all ranks' embeddings, with one process's gradients."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+from instep._comm.communicator import Communicator
+from instep._comm.progress import Progress
+from instep._comm.row_plan import RowPlan, check_expect, require_alike
+from instep._job.lookup import Group, communicator_of
+from instep._step.encoding import Encoding
+from instep._step.gradients import NewGradients, backward, sum_over_ranks
+from instep._step.snapshots import SavedBuffers, buffers_of, load_buffers
+
+_NAME = "global_step"
+
+
+def global_step(
+    encoder: nn.Module,
+    batches: Iterable[Any] | None,
+    head_loss: Callable[[Tensor], Any] | None,
+    *,
+    head: nn.Module | None = None,
+    root: int = 0,
+    recompute: bool = True,
+    expect: int | None = None,
+    progress: bool = False,
+    group: Group = None,
+) -> Any:
+    """Encodes each rank's `(ids, inputs)` batches, and backpropagates one loss over all of them.
+
+    `head_loss(embeddings)` runs on `root`, on all rows in id order, and returns a scalar or
+    `(scalar, extras)`. Every rank gets that back, the scalar as a float. On every rank, `.grad` of
+    `encoder` and `head` grows by what one process would have computed, and their buffers become the
+    root's. With `recompute`, one batch's activations are held at a time.
+    """
+    comm = communicator_of(group)
+    with comm.agree(_NAME, recompute=bool(recompute), grad=torch.is_grad_enabled()) as call:
+        call.terms["root"] = root = comm.check_rank(root)
+        call.terms["expect"] = expect = check_expect(expect)
+        if comm.rank == root and not callable(head_loss):
+            raise TypeError(f"head_loss must be callable, not {type(head_loss).__name__}")
+        model = _as_one_model(encoder, head)
+        outline = _outline(model)
+        initial = SavedBuffers(model)
+    _require_same_model(comm, outline)
+
+    parameters = [each for each in model.parameters() if each.requires_grad]
+    with NewGradients() as gradients, _without_ddp(model), _restored_on_failure(initial):
+        gradients.watch(parameters)
+        encoding = Encoding(model, gradients, recompute)
+        with Progress(comm, _NAME, None, progress) as bar, comm.agree(_NAME) as encoded:
+            share = encoding.forward(() if batches is None else batches, bar.advance)
+            encoded.flag = encoding.requires_grad
+        plan = RowPlan(comm, _NAME, share, root, expect)
+        if not plan.has_rows:
+            raise ValueError(f"{_NAME}() got no rows: every rank's batches are empty")
+        junction = _Junction(plan.gather(share.rows), encoded.flag)
+
+        with comm.agree(_NAME) as scored:
+            result = None
+            if comm.rank == root and head_loss is not None:
+                result = _run_head(head_loss, junction, gradients)
+            scored.flag = junction.gradient is not None
+        result = comm.broadcast(_NAME, result, root)
+        if scored.flag:
+            own_gradient = plan.pass_back(junction.gradient)
+            del junction
+            with comm.agree(_NAME):
+                encoding.backward(own_gradient, initial)
+        sum_over_ranks(comm, _NAME, group, parameters)
+        _share_buffers(comm, model, root)
+    return result
+
+
+class _Model(nn.Module):
+    """Lists a parameter once, even if the encoder and the head share it."""
+
+    def __init__(self, encoder: nn.Module, head: nn.Module | None) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, head
+
+    def forward(self, inputs: Any) -> Any:
+        return self.encoder(inputs)
+
+
+def _as_one_model(encoder: Any, head: Any) -> _Model:
+    if not isinstance(encoder, nn.Module):
+        raise TypeError(f"encoder must be a torch.nn.Module, not {type(encoder).__name__}")
+    if head is not None and not isinstance(head, nn.Module):
+        raise TypeError(f"head must be a torch.nn.Module, not {type(head).__name__}")
+    return _Model(encoder, head)
+
+
+def _outline(model: _Model) -> dict[str, str]:
+    outline = {"head": "None" if model.head is None else "given"}
+    for name, each in model.named_parameters():
+        kind = f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}"
+        outline[name] = kind if each.requires_grad else f"frozen {kind}"
+    return outline
+
+
+def _require_same_model(comm: Communicator, outline: dict[str, str]) -> None:
+    """The order counts too, since gradients are summed by position."""
+    _, differ, _ = comm.core.vote(f"{_NAME}()", False, ascii(outline), False)
+    if differ:
+        lines = comm.all_gather(_NAME, [f"{name} is {kind}" for name, kind in outline.items()])
+        for row in itertools.zip_longest(*lines, fillvalue="there is no further parameter"):
+            require_alike(comm, _NAME, dict(enumerate(row)))
+
+
+@contextlib.contextmanager
+def _restored_on_failure(buffers: SavedBuffers) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        buffers.restore()
+        raise
+
+
+def _forward_locally(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids:
+        device = torch.device(wrapper.device_type, wrapper.device_ids[0])
+        args, kwargs = tree_map_only(Tensor, lambda each: each.to(device), (args, kwargs))
+    return wrapper.module(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _without_ddp(model: nn.Module) -> Iterator[None]:
+    """Even under no_sync, a DDP wrapper's forward pass may communicate; so it is bypassed."""
+    wrappers = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+    earlier = [vars(wrapper).get("forward") for wrapper in wrappers]
+    for wrapper in wrappers:
+        vars(wrapper)["forward"] = functools.partial(_forward_locally, wrapper)
+    try:
+        yield
+    finally:
+        for wrapper, forward in zip(wrappers, earlier, strict=True):
+            del vars(wrapper)["forward"]
+            if forward is not None:
+                vars(wrapper)["forward"] = forward
+
+
+class _Junction:
+    """Where the head's graph begins. The embeddings are no leaf, so a head may change them."""
+
+    def __init__(self, embeddings: Tensor, requires_grad: bool) -> None:
+        self._embeddings = [embeddings]
+        self._anchor = torch.empty(0, requires_grad=requires_grad)
+        self.gradient: Tensor | None = None
+
+    def take_embeddings(self) -> Any:
+        return _Join.apply(self._anchor, self)
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, junction: _Junction) -> Tensor:
+        ctx.junction = junction
+        return junction._embeddings.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        earlier = ctx.junction.gradient
+        ctx.junction.gradient = gradient.to_dense() if earlier is None else earlier + gradient
+        return None, None
+
+
+def _run_head(head_loss: Callable[[Tensor], Any], junction: _Junction, new: NewGradients) -> Any:
+    result = head_loss(junction.take_embeddings())
+    has_extras = isinstance(result, (tuple, list)) and len(result) == 2
+    loss = result[0] if has_extras else result
+    if not isinstance(loss, Tensor):
+        raise TypeError(
+            f"head_loss must return a scalar tensor or (scalar, extras), not {type(loss).__name__}"
+        )
+    if loss.numel() != 1 or loss.is_complex():
+        raise ValueError(
+            f"head_loss must return a real scalar, not {loss.dtype} of shape {list(loss.shape)}"
+        )
+    if torch.is_grad_enabled():
+        if not loss.requires_grad:
+            raise ValueError(
+                "the loss depends on nothing that requires grad. If that is meant, as in an "
+                f"evaluation, call {_NAME}() under torch.no_grad()"
+            )
+        new.watch([loss])  # A head that was not passed as `head` must not change on failure either.
+        backward([loss])
+    value = float(loss.item())
+    return (value, result[1]) if has_extras else value
+
+
+def _share_buffers(comm: Communicator, model: nn.Module, root: int) -> None:
+    buffers = comm.broadcast(_NAME, buffers_of(model), root)
+    with comm.agree(_NAME):
+        if comm.rank != root:
+            load_buffers(model, buffers)

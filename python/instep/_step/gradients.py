@@ -1,0 +1,139 @@
+"""One step's gradients: kept apart from earlier ones, summed over ranks, then added or dropped."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from instep._comm.communicator import Communicator
+from instep._comm.nccl import nccl_carries
+from instep._job.lookup import Group
+
+_BUCKET_BYTES = 16 << 20
+_UNUSED, _SPARSE, _DENSE = range(3)  # A parameter's gradient is the highest of the ranks' kinds.
+
+
+class NewGradients:
+    """Inside the block, `.grad` of each watched leaf holds only what is new.
+
+    Leaving it adds that to the earlier gradient; an exception puts the earlier one back.
+    """
+
+    def __init__(self) -> None:
+        self._earlier: dict[Tensor, Tensor | None] = {}
+
+    def __enter__(self) -> "NewGradients":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        with torch.no_grad():
+            for leaf, earlier in self._earlier.items():
+                if failure or leaf.grad is None:
+                    leaf.grad = earlier
+                elif earlier is not None and earlier.is_sparse and not leaf.grad.is_sparse:
+                    leaf.grad.add_(earlier)
+                elif earlier is not None:
+                    leaf.grad = earlier.add_(leaf.grad)  # In place: it may be a view of DDP's.
+
+    def watch(self, tensors: Iterable[Tensor]) -> None:
+        """Watches every leaf that a backward pass from `tensors` would reach."""
+        for leaf in _leaves_of(tensors):
+            if leaf not in self._earlier:
+                self._earlier[leaf], leaf.grad = leaf.grad, None
+
+
+def _leaves_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    seen = set()
+    for tensor in tensors:
+        if tensor.is_leaf and tensor.requires_grad:
+            yield tensor
+        nodes = [tensor.grad_fn]
+        while nodes:
+            if (node := nodes.pop()) is not None and node not in seen:
+                seen.add(node)
+                nodes += [earlier for earlier, _ in node.next_functions]
+                if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+                    yield node.variable
+
+
+def backward(
+    outputs: Sequence[Tensor], gradients: Sequence[Tensor] | None = None, *, retain: bool = False
+) -> None:
+    """Outside autocast, where a training loop would call it."""
+    with contextlib.ExitStack() as stack:
+        for kind in {"cpu", *(output.device.type for output in outputs)}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        torch.autograd.backward(outputs, gradients, retain_graph=retain)
+
+
+@torch.no_grad()
+def sum_over_ranks(
+    comm: Communicator, name: str, group: Group, parameters: Sequence[Tensor]
+) -> None:
+    """Gives each parameter the sum of the ranks' gradients; None if no rank has one."""
+    if comm.size == 1:
+        return
+    states = [(_kind_of(each.grad), not nccl_carries(group, each.device)) for each in parameters]
+    agreed = torch.tensor(states, dtype=torch.uint8, device="cpu")
+    comm.core.all_reduce(agreed, "max", f"{name}()")
+    sparse: list[Tensor] = []
+    dense: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
+    with comm.agree(name):
+        for parameter, (kind, by_core) in zip(parameters, agreed.tolist(), strict=True):
+            if kind == _SPARSE:
+                sparse.append(parameter)
+            elif kind == _DENSE:
+                own = parameter.grad
+                parameter.grad = own = (
+                    torch.zeros_like(parameter) if own is None else own.to_dense()
+                )
+                dense.setdefault((parameter.dtype, by_core), []).append(own)
+    for (_, by_core), gradients in dense.items():
+        for bucket in _buckets(gradients):
+            with _flattened(bucket, torch.device("cpu") if by_core else bucket[0].device) as flat:
+                if by_core:
+                    comm.core.all_reduce(flat, "sum", f"{name}()")
+                else:
+                    dist.all_reduce(flat, group=group)
+    if sparse:
+        _sum_sparse(comm, name, sparse)
+
+
+def _kind_of(gradient: Tensor | None) -> int:
+    if gradient is None:
+        return _UNUSED
+    return _DENSE if gradient.layout == torch.strided else _SPARSE
+
+
+def _buckets(gradients: list[Tensor]) -> list[list[Tensor]]:
+    buckets: list[list[Tensor]] = [[]]
+    filled = 0
+    for gradient in gradients:
+        if buckets[-1] and filled + gradient.nbytes > _BUCKET_BYTES:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(gradient)
+        filled += gradient.nbytes
+    return buckets
+
+
+@contextlib.contextmanager
+def _flattened(bucket: list[Tensor], device: torch.device) -> Iterator[Tensor]:
+    """The bucket as one vector on `device`, whose changes reach the bucket."""
+    if len(bucket) == 1 and bucket[0].is_contiguous() and bucket[0].device == device:
+        yield bucket[0].view(-1)
+        return
+    flat = torch.cat([gradient.reshape(-1).to(device) for gradient in bucket])
+    yield flat
+    for gradient, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+        gradient.copy_(part.view_as(gradient))
+
+
+def _sum_sparse(comm: Communicator, name: str, parameters: list[Tensor]) -> None:
+    own = [each.grad if each.grad is None else each.grad.cpu() for each in parameters]
+    for parameter, *parts in zip(parameters, *comm.all_gather(name, own), strict=True):
+        first, *others = [part for part in parts if part is not None]
+        parameter.grad = sum(others, first).to(parameter.device)

@@ -1,0 +1,1 @@
+"""Local helpers that make no collective calls."""
