@@ -7,6 +7,7 @@
 
 #include "bootstrap/launcher.hpp"
 #include "group/core.hpp"
+#include "host/arena.hpp"
 #include "model.hpp"
 #include "ranks.hpp"
 

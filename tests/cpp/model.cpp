@@ -6,6 +6,7 @@
 
 #include "call/summary.hpp"
 #include "group/core.hpp"
+#include "host/arena.hpp"
 
 namespace instep::test {
 namespace {
