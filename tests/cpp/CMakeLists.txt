@@ -12,7 +12,7 @@ target_link_libraries(instep_model PUBLIC instep_internals)
 add_executable(instep_soak ../soak/soak.cpp)
 target_link_libraries(instep_soak PRIVATE instep_model)
 
-file(GLOB sources CONFIGURE_DEPENDS *_test.cpp ranks.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp memory_network.cpp ranks.cpp)
 add_executable(instep_tests ${sources})
 target_link_libraries(instep_tests PRIVATE instep_model GTest::gmock_main)
 target_compile_options(instep_tests PRIVATE -O1)  # Halves the time to build them.

@@ -11,6 +11,8 @@
 
 namespace instep::test {
 
+class MemoryNetwork;
+
 /// Each rank's pretend host.
 using Placement = std::vector<int>;
 
@@ -19,6 +21,8 @@ Placement dealt(int ranks, int hosts = 1);
 
 /// Runs `body` on every rank. An exception that escapes it fails the test.
 void run_ranks(const Placement& placement, const std::function<void(Group&)>& body);
+void run_ranks(const Placement& placement, const MemoryNetwork& network,
+               const std::function<void(Group&)>& body);
 inline void run_ranks(int ranks, const std::function<void(Group&)>& body) {
   run_ranks(dealt(ranks), body);
 }
