@@ -7,6 +7,7 @@ import resource
 import signal
 import threading
 import time
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -198,6 +199,7 @@ def test_a_killed_job_resumes_on_other_ranks(tmp_path, labels_before_the_kill):
     assert sorted(map(int, log.read_text().split())) == whole[-1][1]
 
 
+@pytest.mark.filterwarnings("ignore:.*is cut short")
 @pytest.mark.parametrize("initial", [None, {3: "é", 5: 0}])
 def test_a_journal_cut_at_any_byte_resumes_to_the_same_end(tmp_path, monkeypatch, initial):
     monkeypatch.setattr(os, "fdatasync", lambda file: None)
@@ -223,10 +225,10 @@ def test_the_query_and_each_label_are_synced_before_the_oracle_goes_on(tmp_path,
     monkeypatch.setattr(os, "fdatasync", lambda _: synced.append(path.read_text().splitlines()[-1]))
 
     def oracle(ids):
-        assert json.loads(synced[-1]) == {"round": 1, "query": [19, 18]}
+        assert json.loads(synced[-1]) == {"round": 1, "query": [19, 18], "crc": ANY}
         for id in ids:
             yield id, "cat"
-            assert json.loads(synced[-1]) == {"id": id, "label": "cat"}
+            assert json.loads(synced[-1]) == {"id": id, "label": "cat", "crc": ANY}
 
     assert sizes(finish(tmp_path, budget=3, oracle=oracle, initial={0: 0})) == [1, 3]
 
@@ -266,9 +268,10 @@ def test_a_journal_that_does_not_fit_is_refused_and_left_alone(tmp_path):
     for text, options, message in [
         (whole + '{"id', {"pool": POOL[1:]}, "pool of 20 samples, but this pool has 19"),
         (whole, {"initial": {1: 2}}, "initial differs .* samples 1"),
-        (whole.replace('"version": 1', '"version": 2'), {}, "has version 2"),
+        (whole.replace('"version": 1', '"version": 2'), {}, "format version 2"),
         (whole.replace('"id": 19,', '"id": 19'), {}, "line 4 of .* is damaged"),
-        (whole.replace('"id": 19,', '"id": 7,'), {}, "line 4 .* 7 was never asked for"),
+        (whole.replace('"id": 19,', '"id": 18,'), {}, 'line 4 .* does not fit its "crc"'),
+        (whole + '{"id": 7, "label": 0}', {}, "7 was never asked for"),
         ("notes\n", {}, "is not an instep active-learning journal"),
     ]:
         path.write_text(text)

@@ -209,7 +209,7 @@ def test_a_restart_finds_its_sheet_with_what_was_typed_meanwhile(tmp_path):
     CsvOracle(tmp_path)([4])
     assert (tmp_path / "sheet-003.csv").read_text() == "id,label\n4,\n"
     (tmp_path / ".sheet-003.json").write_text('{"version": 2}')
-    with pytest.raises(ValueError, match="has version 2"):
+    with pytest.raises(ValueError, match="format version 2"):
         CsvOracle(tmp_path)([4])
 
 

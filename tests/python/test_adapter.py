@@ -1,12 +1,14 @@
 """Building the torch adapter on the user's machine."""
 
+import contextlib
 import sys
 
 import pytest
 import torch
 
 import instep
-from harness import command, run
+from harness import command, launch, run
+from instep._support import files
 from instep._torch import adapter
 
 
@@ -44,6 +46,25 @@ def test_another_torch_gets_another_adapter(slow_compiler, cache, monkeypatch):
     monkeypatch.setattr(torch.__config__, "show", lambda: "Build settings: other")
     assert adapter.build() != first
     assert len(list(cache.glob("*.so"))) == 2
+
+
+def test_a_damaged_adapter_is_rebuilt_or_named_and_never_loaded(slow_compiler, tmp_path):
+    whole = adapter.build()
+    cut = tmp_path / whole.name
+    cut.write_bytes(whole.read_bytes()[:100_000])
+    env = {"INSTEP_CACHE_DIR": str(tmp_path)}
+    (outcome,) = launch(instep.init, 1, backend=None, env={**env, "CXX": "false"})
+    assert f"{cut} is damaged" in str(outcome.error)
+    assert run(instep.combine, 2, 1, env={**env, "CXX": str(slow_compiler)}) == [2, 2]
+
+
+def test_a_stopped_compiler_is_not_awaited_for_ever(cache, monkeypatch):
+    monkeypatch.setattr(adapter, "_compile", lambda: b"binary")
+    monkeypatch.setattr(adapter, "_SECONDS_TO_AWAIT_A_COMPILER", 0.2)
+    library = adapter.build()
+    library.unlink()
+    with contextlib.closing(files.Lock(library.with_suffix(".lock"), temporary=True)):
+        assert adapter.build().read_bytes().startswith(b"binary")
 
 
 def test_workflows_on_one_host_need_no_compiler(cache):

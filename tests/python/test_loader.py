@@ -200,7 +200,7 @@ def test_mean_ignores_what_an_idle_rank_passes():
             value = torch.tensor(6.0 if weight else torch.nan, requires_grad=True)
             loss = loader.mean(value, 3 if weight else torch.nan)
             loss.backward()
-            with pytest.raises(ValueError if weight else instep.RemoteError, match="negative"):
+            with pytest.raises(ValueError if weight else instep.RemoteError, match="at least 0"):
                 loader.mean(value, -1)
         return loss.item(), value.grad.item()
 
@@ -307,7 +307,7 @@ def test_a_state_that_does_not_fit_is_refused():
     next(iter(loader))
     state = loader.state_dict()
     for bad, text in (
-        ({**state, "version": 2}, "version 2"),
+        ({**state, "version": 3}, "version 3"),
         ({}, "not the"),
         ({"version": 1}, "lacks"),
     ):

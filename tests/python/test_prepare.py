@@ -1,7 +1,6 @@
 import collections
 import dataclasses
 import enum
-import errno
 import importlib.util
 import os
 import resource
@@ -204,15 +203,6 @@ def test_an_entry_is_on_the_disk_before_it_gets_its_name(tmp_path, monkeypatch):
     assert events == [False, "link", True]
 
 
-def test_a_file_system_without_links_or_locks(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.ENOSYS, "not here")
-
-    monkeypatch.setattr("os.link", refuse)
-    monkeypatch.setattr("fcntl.lockf", refuse)
-    assert Builder(tmp_path).prepare([2, 3]) == expected([2, 3])
-
-
 def test_two_jobs_share_the_work_and_the_first_entry_wins(tmp_path):
     def job():
         groups = [dist.new_group([0]), dist.new_group([1])]
@@ -244,7 +234,7 @@ def test_a_full_disk_is_an_error_on_all_ranks_and_loses_nothing(tmp_path):
         unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
         for large in (4, 90):  # Refused at the last flush, and on the way.
             resource.setrlimit(resource.RLIMIT_FSIZE, (2000, unlimited[1]))
-            with pytest.raises((OSError, instep.RemoteError), match=r"writing to the cache.*entry"):
+            with pytest.raises((OSError, instep.RemoteError), match=r"too large.*entry"):
                 builder.prepare([1, large])
         resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
         return builder.prepare([1, 90])

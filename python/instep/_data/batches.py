@@ -1,11 +1,8 @@
 """A Loader's pass: its global order of samples, and one rank's part of each step."""
 
-import contextlib
 import ctypes
 import dataclasses
 import functools
-import random
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +11,7 @@ from torch import Tensor
 
 from instep import _core
 from instep._data import sampling
+from instep._support import checks, files, rng
 
 
 class Step(NamedTuple):
@@ -23,7 +21,7 @@ class Step(NamedTuple):
 
 def checksum(indices: Tensor) -> int:
     indices = indices.contiguous()
-    return zlib.crc32(ctypes.string_at(indices.data_ptr(), indices.nbytes))
+    return files.checksum(ctypes.string_at(indices.data_ptr(), indices.nbytes))
 
 
 class SamplerOrder:
@@ -55,33 +53,20 @@ class SamplerOrder:
         return None if self._generator is None else self._generator.get_state()
 
     def restore(self, generator_state: Tensor | None) -> None:
-        self._drawn = None
         if self._generator is not None and generator_state is not None:
             self._generator.set_state(generator_state.cpu())
+        self._drawn = None
 
     def _draw(self, epoch: int, length: int) -> Tensor:
         if hasattr(self._sampler, "set_epoch"):
             self._sampler.set_epoch(epoch)
-        with _seeded(zlib.crc32(f"{self._seed} {epoch}".encode())):
+        with rng.seeded(files.checksum(f"{self._seed} {epoch}".encode())):
             drawn = self._sampler.tolist() if hasattr(self._sampler, "tolist") else self._sampler
-            indices = [sampling.integer(index, "an index from sampler") for index in drawn]
+            indices = [checks.integer("an index from sampler", index) for index in drawn]
         for index in (min(indices), max(indices)) if indices else ():
             if not 0 <= index < length:
                 raise ValueError(f"sampler gave index {index}, but the dataset has {length}")
         return torch.tensor(indices, dtype=torch.int64, device="cpu")
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Makes a random sampler draw alike on all ranks, and leaves their own streams untouched."""
-    state = random.getstate()
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        random.seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(state)
 
 
 def spread_keys(

@@ -5,22 +5,13 @@ only tell who is at work: they save building twice, and show which scratch files
 """
 
 import contextlib
-import errno
-import fcntl
-import os
-import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from instep._data import entries
 from instep._data.entries import Summary
-
-_LOCK_DIGITS = 15  # Of a name; they choose the byte of the lock file that stands for it.
-
-
-def new_name() -> str:
-    return secrets.token_hex(16)
+from instep._support import files
 
 
 def entry_path(folder: Path, name: str) -> Path:
@@ -31,52 +22,38 @@ def damage_mark(entry: Path) -> Path:
     return entry.with_suffix(".damaged")
 
 
-def intact(folder: Path, name: str) -> Summary | None:
-    entry = entry_path(folder, name)
+def intact(entry: Path) -> Summary | None:
     return None if damage_mark(entry).exists() else entries.summary_of(entry)
 
 
-def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
+def _lock_byte(name: str) -> int:
+    """The byte of the lock file that stands for a name; 15 digits fit a file offset."""
+    return int(name[:15], 16)
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot.
-            raise
-    finally:
-        os.close(descriptor)
-
-
-class Workshop:
+class CacheWriter:
     """Write access to the folder. The kernel drops its locks if the process dies."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._scratch = folder, folder / "scratch"
-        make_folder(self._scratch)
+        files.make_folder(self._scratch)
         self._locks = (folder / "locks").open("a+b")
 
     def close(self) -> None:
         self._locks.close()
 
-    def is_busy(self, name: str) -> bool:
-        """Whether another process works on `name`. If not, this one does until `release`."""
-        return self._lock(name, fcntl.LOCK_EX | fcntl.LOCK_NB) is False
+    def claim(self, name: str) -> bool | None:
+        """Until `release`. False if another process works on `name`; None if no one can tell."""
+        return files.try_lock(self._locks.fileno(), _lock_byte(name))
 
     def release(self, name: str) -> None:
-        self._lock(name, fcntl.LOCK_UN)
+        files.unlock(self._locks.fileno(), _lock_byte(name))
 
     def remove_orphans(self) -> None:
         """Of killed jobs. Call it before this process has scratch files of its own."""
         for path in self._scratch.glob("*.part"):
             with contextlib.suppress(OSError, ValueError):
-                if self._lock(path.stem, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                if self.claim(path.stem):
                     try:
                         path.unlink()
                     finally:
@@ -88,54 +65,30 @@ class Workshop:
     @contextlib.contextmanager
     def scratch(self, name: str) -> Iterator[BinaryIO]:
         """A file that is gone afterwards. `name` must be new."""
-        self._lock(name, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        path = self._scratch_path(name)
-        file = path.open("xb")
+        self.claim(name)
         try:
-            yield file
+            with files.draft(self._scratch_path(name)) as file:
+                yield file
         finally:
-            with contextlib.suppress(OSError):  # A full disk refuses what is still buffered.
-                file.close()
-            path.unlink(missing_ok=True)
             self.release(name)
 
     def store(self, name: str, records: Iterable[list[Any]]) -> Summary:
-        """Writes the entry, whole or not at all, and returns the one that then has the name."""
-        entry, scratch = entry_path(self._folder, name), new_name()
-        with self.scratch(scratch) as file:
+        """The entry that has the name, written from `records` unless an intact one is there."""
+        entry = entry_path(self._folder, name)
+        if found := intact(entry):
+            return found
+        with self.scratch(files.unique_name()) as file:
             writer = entries.Writer(file, name)
-            for record in records:
-                with _naming(entry):
+            for record in records:  # Outside naming(): the user's own OSErrors come from here.
+                with files.naming(entry):
                     writer.add(record)
-            with _naming(entry):
+            with files.naming(entry):
                 summary = writer.finish()
-                try:
-                    os.link(file.name, entry)  # Unlike renaming, it keeps another job's entry.
-                except OSError:  # It exists, or the file system has no links.
-                    if (earlier := intact(self._folder, name)) is not None:
-                        return earlier
-                    self._scratch_path(scratch).replace(entry)
-                damage_mark(entry).unlink(missing_ok=True)
-                _sync(self._folder)
+            while not files.publish(file, entry, keep=intact):
+                if found := intact(entry):  # Another job was faster.
+                    return found
+            damage_mark(entry).unlink(missing_ok=True)
         return summary
 
     def _scratch_path(self, name: str) -> Path:
         return self._scratch / f"{name}.part"
-
-    def _lock(self, name: str, how: int) -> bool | None:
-        """False if another process holds it; None if the file system has no locks."""
-        try:
-            fcntl.lockf(self._locks, how, 1, int(name[:_LOCK_DIGITS], 16))
-        except OSError as error:
-            return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
-        return True
-
-
-@contextlib.contextmanager
-def _naming(entry: Path) -> Iterator[None]:
-    """The error of a failed write names no file by itself."""
-    try:
-        yield
-    except OSError as error:
-        text = f"{error.strerror}, while writing to the cache; finished sources are kept"
-        raise OSError(error.errno, text, str(entry)) from error

@@ -2,10 +2,11 @@
 
 import os
 import struct
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
+
+from instep._support import files
 
 FORMAT_VERSION = 1
 _MAGIC = b"instep\0p"
@@ -38,32 +39,29 @@ class Writer:
         start, checksum = self._offset, 0
         for chunk in record:
             self._offset += self._file.write(chunk)
-            checksum = zlib.crc32(chunk, checksum)
+            checksum = files.checksum(chunk, checksum)
         self._index += _ROW.pack(start, self._offset - start, checksum)
 
     def finish(self) -> Summary:
-        """Returns once the file is on the disk."""
-        samples, checksum = len(self._index) // _ROW.size, zlib.crc32(self._index)
+        samples, checksum = len(self._index) // _ROW.size, files.checksum(self._index)
         name = bytes.fromhex(self._name)
         self._file.write(self._index)
         self._file.seek(0)
         self._file.write(
             _HEADER.pack(_MAGIC, FORMAT_VERSION, name, samples, self._offset, checksum)
         )
-        self._file.flush()
-        os.fsync(self._file.fileno())
         return Summary(samples, checksum)
 
 
 def summary_of(path: Path) -> Summary | None:
     """Checks all but the records themselves. None if the entry is missing or damaged."""
     try:
-        with path.open("rb", buffering=0) as file:
+        with files.naming(path), path.open("rb", buffering=0) as file:
             summary, index = _read_header(file.fileno(), path)
             rows = _read(file.fileno(), index, summary.samples * _ROW.size)
     except (FileNotFoundError, Damaged):
         return None
-    return summary if zlib.crc32(rows) == summary.checksum else None
+    return summary if files.checksum(rows) == summary.checksum else None
 
 
 def read_record(path: Path, expected: Summary, number: int) -> bytearray:
@@ -81,7 +79,7 @@ def read_record(path: Path, expected: Summary, number: int) -> bytearray:
         record = _read(descriptor, start, length)
     finally:
         os.close(descriptor)
-    if zlib.crc32(record) != checksum:
+    if files.checksum(record) != checksum:
         raise Damaged
     return record
 
@@ -90,11 +88,8 @@ def _read_header(descriptor: int, path: Path) -> tuple[Summary, int]:
     magic, version, name, samples, index, checksum = _HEADER.unpack(
         _read(descriptor, 0, _HEADER.size)
     )
-    if magic == _MAGIC and version > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, but this instep reads only up to "
-            f"{FORMAT_VERSION}; upgrade instep, or delete the file to have it built again"
-        )
+    if magic == _MAGIC:
+        files.require_version(path, version, FORMAT_VERSION, "delete it to have it built again")
     if (magic, version, name.hex()) != (_MAGIC, FORMAT_VERSION, path.stem):
         raise Damaged
     if os.fstat(descriptor).st_size != index + samples * _ROW.size:

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from instep._data import sampling
+from instep._data import loader_state, sampling
 from instep._data.batches import SamplerOrder, Steps, checksum, spread_keys
 from instep._job.lookup import Group, communicator_of, position
-
-STATE_VERSION = 1
+from instep._support import checks
 
 
 @dataclasses.dataclass
@@ -42,9 +41,33 @@ class _Batches:
 
 
 class Loader:
-    """Yields `(batch, weight)`: this rank's part of each global batch, and its loss's weight.
+    """A data loader for training, whose global batches are the same on any number of ranks.
 
-    Making one is collective; iterating it is local. Other keyword arguments go to DataLoader.
+    It yields `(batch, weight)`: this rank's part of each global batch, and a factor. Multiply a
+    mean of per-sample losses by `weight`, and DDP's average is one process's gradient. All ranks
+    take the same number of steps; one whose part is empty gets two samples with the weight 0.
+
+    Making one is collective; iterating it is local.
+
+    Args:
+        dataset: A map-style dataset, of the same length on all ranks.
+        global_batch_size: The samples of one step, over all ranks.
+        shuffle: Whether each epoch has another order, which depends on `seed` and the epoch.
+        seed: The same on all ranks.
+        drop_last: Whether to leave out a last global batch that is short.
+        sampler: Instead of `shuffle`, the global order: a list of indices or a torch Sampler. That
+            is drawn once an epoch, with the global generators seeded alike on all ranks.
+        keys: `keys[i]` is any hashable value; samples with equal keys stay on one rank. The
+            batches then depend on the number of ranks.
+        group: A torch process group; by default all ranks.
+        **data_loader_args: For torch's DataLoader, such as `num_workers` and `collate_fn`.
+
+    Attributes:
+        dataset, global_batch_size: As given.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong. The other ranks get instep.RemoteError.
+        instep.MismatchError: The ranks differ in length, settings, sampler or keys.
     """
 
     _start: _Pass
@@ -71,8 +94,8 @@ class Loader:
         self._begin(0)
         with communicator_of(group).agree("Loader") as call:
             length = sampling.length_of(dataset)
-            self.global_batch_size = sampling.integer(global_batch_size, "global_batch_size", 1)
-            self._seed = sampling.integer(seed, "seed")
+            self.global_batch_size = checks.integer("global_batch_size", global_batch_size, 1)
+            self._seed = checks.integer("seed", seed)
             if shuffle and sampler is not None:
                 raise ValueError("pass either shuffle=True or a sampler, not both")
             self._sampler = None if sampler is None else SamplerOrder(sampler, self._seed)
@@ -95,14 +118,24 @@ class Loader:
         return types.SimpleNamespace(set_epoch=self.set_epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass that of `epoch`. Naming the present one keeps a loaded position."""
-        if (epoch := sampling.integer(epoch, "epoch", 0)) != self._epoch:
+        """Makes the next pass that of `epoch`, an integer from 0 on. Local.
+
+        Naming the present epoch keeps a loaded position. Without this call, the epoch advances
+        whenever a pass is exhausted.
+        """
+        if (epoch := checks.integer("epoch", epoch, 0)) != self._epoch:
             self._begin(epoch)
 
     def __len__(self) -> int:
+        """The steps of a whole pass, which are the same on all ranks. Local."""
         return self._count_steps(len(self.dataset if self._sampler is None else self._order()))
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
+        """One pass, from the epoch's start or a loaded position. Local.
+
+        Raises:
+            ValueError: A loaded position does not fit the dataset's length or the sampler's order.
+        """
         epoch, start, outer = self._epoch, self._start, self._latest
         steps, current = self._plan()
         numbers = range(start.yielded, self._count_steps(len(steps.order)))
@@ -126,14 +159,23 @@ class Loader:
     def mean(self, loss_sum: Tensor, count: float | Tensor) -> Tensor:
         """This rank's `loss_sum` over all ranks' `count`, scaled for DDP's average. Collective.
 
-        Use it in place of the step's weight. It is zero if no rank counted anything.
+        Use it in place of the step's weight, for a loss that is no mean over samples.
+
+        Args:
+            loss_sum: The sum of this rank's losses in this step.
+            count: What that sum is over, such as its tokens or class weights: one number.
+
+        Returns:
+            The loss to call backward() on. It is 0 in a step of weight 0, or if all counts are 0.
+
+        Raises:
+            TypeError, ValueError: An argument is wrong. The other ranks get instep.RemoteError.
         """
         comm = communicator_of(self._group)
         counts = self._latest.weight > 0
         totals = torch.zeros(2, dtype=torch.float64, device="cpu")
         with comm.agree("Loader.mean"):
-            if not isinstance(loss_sum, Tensor):
-                raise TypeError(f"loss_sum must be a tensor, not {type(loss_sum).__name__}")
+            checks.instance("loss_sum", loss_sum, Tensor, "a tensor")
             learned = isinstance(count, Tensor) and count.requires_grad
             if counts:
                 totals[0] = _checked_count(count)
@@ -147,39 +189,38 @@ class Loader:
         return loss_sum.mul(comm.size / total_count)
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch and the batches that it has yielded. Local, and alike on all ranks."""
-        return {
-            "version": STATE_VERSION,
-            "settings": self._settings(),
-            "epoch": self._epoch,
-            "batches": self._latest.yielded,
-            "order": self._latest.order,
-            "legs": [list(leg) for leg in self._latest.legs],
-            "generator": self._sampler and self._sampler.generator_state(self._epoch),
-        }
+        """The epoch and the batches that it has yielded, as a dict for torch.save. Local.
+
+        It is alike on all ranks, and carries a checksum, so it cannot be edited.
+        """
+        latest = self._latest
+        generator = self._sampler.generator_state(self._epoch) if self._sampler else None
+        return loader_state.LoaderState(
+            self._settings(), self._epoch, latest.yielded, latest.order, latest.legs, generator
+        ).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass go on where `state` was taken, on any number of ranks. Local."""
-        if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
-            raise ValueError("this is not the state_dict() of an instep.Loader")
-        if state["version"] > STATE_VERSION:
-            raise ValueError(
-                f"the Loader state has version {state['version']}, but this instep reads only up "
-                f"to {STATE_VERSION}; upgrade instep"
-            )
-        if missing := self.state_dict().keys() - state.keys():
-            raise ValueError(f"the Loader state lacks {', '.join(sorted(missing))}")
-        epoch = sampling.integer(state["epoch"], "the state's epoch", 0)
-        batches = sampling.integer(state["batches"], "the state's batches", 0)
+        """Makes the next pass go on where `state` was taken, on any number of ranks. Local.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            ValueError: `state` is damaged or of a newer instep; or it has another `seed` or
+                `shuffle`, or in mid-pass any other setting. The loader is then unchanged.
+        """
+        saved = loader_state.from_dict(state)
         for name, value in self._settings().items():
-            saved = state["settings"].get(name)
-            if saved != value and (batches or name in ("seed", "shuffle")):
-                raise ValueError(f"the state was saved with {name}={saved}, but here it is {value}")
+            was = saved.settings.get(name)
+            if was != value and (saved.batches or name in ("seed", "shuffle")):
+                raise ValueError(f"the state was saved with {name}={was}, but here it is {value}")
         if self._sampler:
-            self._sampler.restore(state["generator"])
-        self._begin(epoch)
-        legs = [(first, size) for first, size in state["legs"]]
-        self._start = self._latest = _Pass(batches, legs, state["order"])
+            try:
+                self._sampler.restore(saved.generator)
+            except RuntimeError as error:
+                raise ValueError(f"the Loader state's generator is damaged: {error}") from None
+        self._epoch = saved.epoch
+        self._start = self._latest = _Pass(saved.batches, saved.legs, saved.order)
 
     def _begin(self, epoch: int) -> None:
         self._epoch = epoch
@@ -216,6 +257,10 @@ class Loader:
                 f"cannot resume epoch {self._epoch} at batch {start.yielded}: the dataset's length "
                 "or the sampler's order has changed since the state was saved"
             )
+        if start.yielded > (steps := self._count_steps(len(order))):
+            raise ValueError(
+                f"the Loader state is damaged: it is at batch {start.yielded} of a pass of {steps}"
+            )
         if self._keys is not None:
             if not current.legs or current.legs[-1][1] != size:
                 current.legs.append((start.yielded, size))
@@ -225,9 +270,6 @@ class Loader:
 
 
 def _checked_count(count: Any) -> float:
-    if not hasattr(count, "__float__") or math.prod(getattr(count, "shape", ())) != 1:
-        raise TypeError(f"count must be one number, not {count!r}")
-    number = float(count.detach() if isinstance(count, Tensor) else count)
-    if not 0 <= number < math.inf:
-        raise ValueError(f"count must be finite and not negative, but is {number}")
-    return number
+    if hasattr(count, "__float__") and math.prod(getattr(count, "shape", ())) == 1:
+        count = float(count.detach() if isinstance(count, Tensor) else count)  # True counts as 1.
+    return checks.number("count", count)

@@ -11,12 +11,13 @@ from instep import _core
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._comm.watch import Watch
-from instep._data import cache as _cache
-from instep._data import records as _records
-from instep._data import sources as _sources
+from instep._data.cache import CacheWriter, entry_path, intact
 from instep._data.entries import Summary
 from instep._data.prepared import Prepared
+from instep._data.records import encode
+from instep._data.sources import Source, digest, list_sources, version_text
 from instep._job.lookup import Group, communicator_of
+from instep._support import checks, files
 
 _NAME = "prepare"
 _brief = reprlib.Repr()
@@ -46,23 +47,43 @@ def prepare(
     progress: bool = True,
     group: Group = None,
 ) -> Prepared:
-    """The samples that `fn(source)` yields, in source order, built once and kept in `cache`.
+    """Builds a dataset on all ranks, each source once, and keeps it in a folder. Collective.
 
-    `version` is any JSON value; put `fn`'s settings in it. `allow_pickle` admits samples beyond
-    tensors, arrays and plain containers, and with them code from the cache.
+    Ranks take the next source as they come free, however long that takes. A later call builds only
+    the sources that are new, damaged, or whose files have changed in size or time.
+
+    Args:
+        sources: The same list on every rank, of paths, numbers, tuples, dicts and so on.
+        fn: `fn(source)` yields that source's samples: tensors, arrays, numbers and strings, in
+            plain containers, named tuples or dataclasses. It makes no collective call.
+        cache: A folder, made if missing. Hosts and other jobs may share it.
+        version: Any JSON value; another one builds all anew. Put `fn`'s settings in it, since
+            instep does not look at `fn`'s code.
+        allow_pickle: Admits any other sample, and with it code from the cache.
+        progress: Whether to show a progress bar on a terminal.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        A map-style dataset of all samples in source order. Its `counts` lists each source's number
+        of samples, and its `folder` holds this version's files.
+
+    Raises:
+        TypeError: An argument or a sample is of a wrong type.
+        ValueError: The cache is of a newer instep, or hosts' own caches differ in their counts.
+        OSError: The cache cannot be written. Finished sources are kept, as after an error in `fn`.
+        instep.RemoteError: Another rank raised.
+        instep.MismatchError: The ranks differ in `sources` or `version`.
     """
     comm = communicator_of(group)
     with comm.agree(_NAME) as call:
-        if not callable(fn):
-            raise TypeError(f"fn must be callable, not {type(fn).__name__}")
-        if not isinstance(cache, (str, os.PathLike)):
-            raise TypeError(f"cache must be a folder's path, not {type(cache).__name__}")
-        listed = [_sources.Source(each) for each in _sources.listed(sources)]
-        text = _sources.version_text(version)
-        folder = Path(cache).expanduser().resolve() / _sources.digest([text.encode()])
-        _cache.make_folder(folder)
+        checks.function("fn", fn)
+        checks.folder("cache", cache)
+        listed = [Source(each) for each in list_sources(sources)]
+        text = version_text(version)
+        folder = Path(cache).expanduser().resolve() / digest([text.encode()])
+        files.make_folder(folder)
         identity = folder.stat()
-        order = _sources.digest(source.identity.encode() for source in listed)
+        order = digest(source.identity.encode() for source in listed)
         call.terms.update(sources=len(listed), sources_in_order=order[:8], version=text)
     survey = _survey(comm, folder, (identity.st_dev, identity.st_ino), listed)
 
@@ -81,7 +102,7 @@ def prepare(
 
 
 def _survey(
-    comm: Communicator, folder: Path, identity: tuple[int, int], sources: list[_sources.Source]
+    comm: Communicator, folder: Path, identity: tuple[int, int], sources: list[Source]
 ) -> _Survey:
     """The ranks of a host that have the same folder split the work, and get the same answer."""
     host = next(ranks[0] for ranks in comm.core.hosts if comm.rank in ranks)
@@ -90,7 +111,7 @@ def _survey(
     with comm.agree(_NAME):
         own = sources[peers.index(comm.rank) :: len(peers)]
         names = [source.entry_name(folder.parent) for source in own]
-        found = {name: summary for name in names if (summary := _cache.intact(folder, name))}
+        found = {name: summary for name in names if (summary := intact(entry_path(folder, name)))}
     parts = _exchange(comm, peers, (names, found))
     survey = _Survey([""] * len(sources), {})
     for start, (names, found) in enumerate(parts):
@@ -117,9 +138,9 @@ def _build(
     """The ranks that share a folder work through one queue."""
     with contextlib.ExitStack() as stack:
         with comm.agree(_NAME):
-            workshop = stack.enter_context(contextlib.closing(_cache.Workshop(folder)))
-            workshop.remove_orphans()
-        owners = _find_sharing(comm, workshop, survey)
+            writer = stack.enter_context(contextlib.closing(CacheWriter(folder)))
+            writer.remove_orphans()
+        owners = _find_sharing(comm, writer, survey)
         owner = owners[comm.rank]
         peers = [rank for rank in range(comm.size) if owners[rank] == owner]
         # Another job may have finished a source between two hosts' surveys.
@@ -128,9 +149,9 @@ def _build(
         queue = _core.WorkQueue(comm.core, len(missing), owner, f"{_NAME}()")
         watch, built = Watch(comm, _NAME), {}
         with Progress(comm, _NAME, total, progress) as bar, comm.agree(_NAME), watch:
-            for at in _claim(queue, missing, survey.names, workshop, watch):
+            for at in _claim(queue, missing, survey.names, writer, watch):
                 name = survey.names[at]
-                built[name] = _cache.intact(folder, name) or workshop.store(name, records(at))
+                built[name] = writer.store(name, records(at))
                 bar.advance()
     return {name: each for part in _exchange(comm, peers, built) for name, each in part.items()}
 
@@ -139,35 +160,35 @@ def _claim(
     queue: _core.WorkQueue,
     missing: list[int],
     names: list[str],
-    workshop: _cache.Workshop,
+    writer: CacheWriter,
     watch: Watch,
 ) -> Iterator[int]:
     """Sources that another job is building come last. It is never awaited: it may be stopped."""
     deferred = []
     while not watch.another_failed() and (item := queue.next()) is not None:
         at = missing[item]
-        if workshop.is_busy(names[at]):
+        if writer.claim(names[at]) is False:
             deferred.append(at)
         else:
             yield at
-            workshop.release(names[at])
+            writer.release(names[at])
     for at in deferred:
         if not watch.another_failed():
             yield at
 
 
-def _find_sharing(comm: Communicator, workshop: _cache.Workshop, survey: _Survey) -> list[int]:
+def _find_sharing(comm: Communicator, writer: CacheWriter, survey: _Survey) -> list[int]:
     """For each rank, the lowest that wants the same entries and whose files it sees."""
-    token, wanted = _cache.new_name(), _sources.digest(name.encode() for name in survey.names)
+    token, wanted = files.unique_name(), digest(name.encode() for name in survey.names)
     with contextlib.ExitStack() as stack:
         with comm.agree(_NAME):
-            stack.enter_context(workshop.scratch(token))
+            stack.enter_context(writer.scratch(token))
         everyone = comm.all_gather(_NAME, (token, wanted))
         with comm.agree(_NAME):
             seen = (
                 rank
                 for rank, (theirs, wants) in enumerate(everyone)
-                if wants == wanted and workshop.sees_scratch(theirs)
+                if wants == wanted and writer.sees_scratch(theirs)
             )
             owner = next(seen, comm.rank)
     return comm.all_gather(_NAME, owner)
@@ -183,7 +204,7 @@ def _records_of(
         ):
             raise TypeError(f"fn must yield samples, but it returned {type(samples).__name__}")
         for sample in samples:
-            yield _records.encode(sample, allow_pickle)
+            yield encode(sample, allow_pickle)
     except Exception as error:
         if hasattr(error, "add_note"):  # From Python 3.11.
             error.add_note(f"while preparing the source {_brief.repr(source)}")

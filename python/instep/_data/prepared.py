@@ -11,12 +11,17 @@ from torch.utils.data import Dataset
 
 from instep._data import cache, entries, records
 from instep._data.entries import Summary
+from instep._support import files
 
 
 class Prepared(Dataset[Any]):
-    """Reads a sample from the cache when it is asked for.
+    """What `prepare` returns: a map-style dataset that reads a sample when it is asked for.
 
-    `counts` is the number of samples of each source, and `folder` holds this version's entries.
+    All of it is local. It keeps no file open, and works in forked and spawned loader workers.
+
+    Attributes:
+        counts: The number of samples of each source, in source order.
+        folder: The folder inside the cache that holds this version's files.
     """
 
     def __init__(
@@ -34,16 +39,25 @@ class Prepared(Dataset[Any]):
         self._allow_pickle = allow_pickle
 
     def __len__(self) -> int:
+        """The number of samples of all sources."""
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
+        """A new copy of that sample; a negative `index` counts from the end.
+
+        Raises:
+            IndexError: There is no such sample.
+            ValueError: Its file is gone or damaged, which the next `prepare` mends; or it holds a
+                pickle that was not allowed, or a class that has not been imported.
+        """
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"index {index} is outside the {len(self)} prepared samples")
         index %= len(self)
         at = bisect.bisect_right(self._starts, index) - 1
         number, path = index - self._starts[at], cache.entry_path(self.folder, self._names[at])
         try:
-            record = entries.read_record(path, self._summaries[at], number)
+            with files.naming(path):
+                record = entries.read_record(path, self._summaries[at], number)
             return records.decode(record, self._allow_pickle)
         except FileNotFoundError:
             problem = "it was deleted; call prepare() again to rebuild it"

@@ -1,6 +1,5 @@
 """What the samplers and predict() share: checked arguments, and the core's orders as tensors."""
 
-import operator
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -9,20 +8,13 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from instep import _core
+from instep._support import checks
 
 _SEEDS = 1 << 64
 
 
 def integer(value: Any, name: str, least: int | None = None) -> int:
-    try:
-        if isinstance(value, bool):
-            raise TypeError
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
-    if least is not None and number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}")
-    return number
+    return checks.integer(name, value, least)
 
 
 def length_of(dataset: Any) -> int:

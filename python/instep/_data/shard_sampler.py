@@ -8,13 +8,29 @@ from torch.utils.data import Sampler
 
 from instep._data import sampling
 from instep._job.lookup import Group, checked, position
+from instep._support import checks
 
 
 class ShardSampler(Sampler[int]):
-    """Gives each index of `dataset` to exactly one rank. Local.
+    """A sampler for evaluation that gives each index of `dataset` to exactly one rank. Local.
 
-    `keys[i]` keeps the indices with equal keys on one rank. Shares may differ in length, so train
-    with `Loader` instead.
+    It neither pads nor drops, so shares may differ in length: make no collective call per batch,
+    and train with `Loader` instead. Unshuffled shares without `keys` are consecutive runs.
+
+    Args:
+        dataset: Anything with a length, which each pass reads anew.
+        shuffle: Whether to deal the indices at random, by `seed` and the epoch.
+        seed: The same on all ranks.
+        keys: `keys[i]` is any hashable value; indices with equal keys stay on one rank.
+        group: A torch process group; by default all ranks.
+
+    Attributes:
+        dataset: As given.
+        epoch: What `set_epoch` was last given; at first 0.
+
+    Raises:
+        TypeError: An argument is of a wrong type.
+        ValueError: `keys` and `dataset` differ in length.
     """
 
     def __init__(
@@ -33,18 +49,20 @@ class ShardSampler(Sampler[int]):
         self.dataset = dataset
         self.epoch = 0
         self._shuffle = bool(shuffle)
-        self._seed = sampling.integer(seed, "seed")
+        self._seed = checks.integer("seed", seed)
         self._keys = keys
         self._group = group
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the shuffle of the passes that follow."""
-        self.epoch = sampling.integer(epoch, "epoch", 0)
+        """Makes the passes that follow shuffle as in `epoch`, an integer from 0 on. Local."""
+        self.epoch = checks.integer("epoch", epoch, 0)
 
     def __iter__(self) -> Iterator[int]:
+        """This rank's indices."""
         return iter(self._share(self._shuffle).tolist())
 
     def __len__(self) -> int:
+        """The number of this rank's indices."""
         return len(self._share(shuffle=False))
 
     def _share(self, shuffle: bool) -> Tensor:

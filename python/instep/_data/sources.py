@@ -26,7 +26,7 @@ def version_text(version: Any) -> str:
         raise TypeError(f"version must be a JSON value: {error}") from None
 
 
-def listed(sources: Any) -> list[Any]:
+def list_sources(sources: Any) -> list[Any]:
     if isinstance(sources, (str, bytes, os.PathLike)) or not isinstance(sources, Iterable):
         raise TypeError(f"sources must be a list of sources, not one {type(sources).__name__}")
     if isinstance(sources, (set, frozenset)):

@@ -1,19 +1,19 @@
 """Compiles the torch adapter against the running torch, once, and loads it."""
 
-import fcntl
+import contextlib
 import hashlib
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import torch
 
 from instep import _core
-from instep._support import settings as _settings
+from instep._support import files, settings
 from instep._support.errors import Error
 
 OLDEST_TORCH = (2, 9)
@@ -23,8 +23,15 @@ _PACKAGE = Path(_core.__file__).parent
 _SOURCE = _PACKAGE / "_adapter_source"
 _TORCH = Path(torch.__file__).parent
 
+_SECONDS_TO_AWAIT_A_COMPILER = 300
+_SECONDS_BETWEEN_LOOKS = 0.1
+
 _lock = threading.Lock()
 _loaded: Path | None = None
+
+
+class _CacheError(Error, OSError):
+    """The adapter's folder cannot be used."""
 
 
 def is_loaded() -> bool:
@@ -43,22 +50,56 @@ def load() -> Path:
 
 
 def build() -> Path:
+    """The path of an adapter that fits its checksum, compiled now if there is none."""
     _check_torch()
-    library = _settings.cache_folder() / f"adapter-torch{torch.__version__}-{_key()}.so"
-    if library.exists():
-        return library
+    library = settings.cache_folder() / f"adapter-torch{torch.__version__}-{_key()}.so"
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with library.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not library.exists():
-                _compile(library)
+        if not _is_intact(library):
+            files.make_folder(library.parent)
+            with _turn_to_compile(library):
+                if not _is_intact(library):
+                    _store(library)
     except OSError as error:
-        raise Error(
-            f"instep cannot write its torch adapter to {library.parent} ({error.strerror}); "
+        failure = _CacheError(
+            f"instep cannot keep its torch adapter as {library} ({error}); "
             "set INSTEP_CACHE_DIR to a folder that you can write to"
-        ) from error
+        )
+        failure.errno = error.errno
+        raise failure from error
     return library
+
+
+def _is_intact(library: Path) -> bool:
+    """The dynamic loader checks nothing: a library that is cut short ends in SIGBUS."""
+    try:
+        with library.open("rb") as file:
+            return files.fits_trailer(file)
+    except FileNotFoundError:
+        return False
+
+
+def _turn_to_compile(library: Path) -> contextlib.AbstractContextManager[object]:
+    """The lock only saves work, so a holder that is stopped is not awaited for ever."""
+    deadline = time.monotonic() + _SECONDS_TO_AWAIT_A_COMPILER
+    while time.monotonic() < deadline and not _is_intact(library):
+        try:
+            return contextlib.closing(files.Lock(library.with_suffix(".lock"), temporary=True))
+        except files.Busy:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+    return contextlib.nullcontext()
+
+
+def _store(library: Path) -> None:
+    try:
+        binary = _compile()
+    except Error as error:
+        if library.exists():
+            raise Error(f"the adapter {library} is damaged, and was not rebuilt: {error}") from None
+        raise
+    with files.draft_beside(library) as file:
+        file.write(binary)
+        files.add_trailer(file)
+        files.publish(file, library, keep=_is_intact)  # Another host may have loaded that one.
 
 
 def _torch_release() -> tuple[int, ...]:
@@ -93,8 +134,8 @@ def _key() -> str:
     """Changes with anything that the adapter's binary depends on."""
     library = _find("lib/libtorch_cpu.so").stat()
     # The rest of torch's configuration describes the CPU at hand, not the build.
-    settings = [line for line in torch.__config__.show().splitlines() if "Build settings" in line]
-    facts = (settings, torch.compiled_with_cxx11_abi(), library.st_size, library.st_mtime_ns)
+    build = [line for line in torch.__config__.show().splitlines() if "Build settings" in line]
+    facts = (build, torch.compiled_with_cxx11_abi(), library.st_size, library.st_mtime_ns)
     digest = hashlib.sha256(repr(facts).encode())
     for source in sorted(_SOURCE.rglob("*.?pp")):
         digest.update(source.read_bytes())
@@ -102,7 +143,7 @@ def _key() -> str:
 
 
 def find_compiler() -> list[str] | None:
-    return next((words for words in _settings.compilers() if shutil.which(words[0])), None)
+    return next((words for words in settings.compilers() if shutil.which(words[0])), None)
 
 
 def compile_flags() -> list[str]:
@@ -120,10 +161,10 @@ def link_flags() -> list[str]:
     return ["-shared", f"-L{_find('lib/libtorch_cpu.so').parent}", "-ltorch_cpu", "-lc10"]
 
 
-def _compile(library: Path) -> None:
+def _compile() -> bytes:
     compiler = find_compiler()
     if compiler is None:
-        tried = ", ".join(words[0] for words in _settings.compilers())
+        tried = ", ".join(words[0] for words in settings.compilers())
         raise Error(
             f"instep compiles a small adapter for your torch once, but found no C++ compiler "
             f"(tried {tried}). Install g++ 11 or later, or name one in CXX; or run `instep doctor` "
@@ -132,8 +173,8 @@ def _compile(library: Path) -> None:
     print(f"instep: compiling the adapter for torch {torch.__version__}, once", file=sys.stderr)
     # One translation unit, since nearly all the time goes into reading torch's headers.
     unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCE.glob("*.cpp")))
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        built = Path(scratch, library.name)
+    with tempfile.TemporaryDirectory(prefix="instep-") as scratch:
+        built = Path(scratch, "adapter.so")
         command = [*compiler, *compile_flags(), f"-I{_SOURCE}"]
         command += ["-xc++", "-", "-o", str(built), *link_flags(), f"-L{_PACKAGE}", "-linstep"]
         done = subprocess.run(command, input=unit, capture_output=True, text=True, errors="replace")
@@ -143,6 +184,4 @@ def _compile(library: Path) -> None:
                 f"{torch.__version__}. It supports torch {_supported_range()}, and needs g++ 11 or "
                 f"later (name one in CXX).\n{done.stderr[-3000:]}"
             )
-        with built.open("rb") as file:
-            os.fsync(file.fileno())
-        built.replace(library)
+        return built.read_bytes()

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import os
 import re
@@ -11,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from instep._support import checks, files
 from instep.active import _labels
 from instep.active._cells import Vocabulary, as_text, folded
-from instep.active._journal import sync_folder
 from instep.active._oracle import some
 from instep.active._sheet import SIZE_LIMIT, read_sheet
 
@@ -25,12 +26,28 @@ _PROBLEMS_SHOWN = 20
 
 
 class CsvOracle:
-    """Writes each query to a sheet in `folder`, and yields the labels as that file is saved.
+    """An oracle for `Loop` that asks a person, through CSV files. Local.
 
-    With `classes`, a label is typed as a name and given as its index. With `parse` it is that
-    function's result for the typed text. With neither it is a number, or else the text. The word
-    `skip` gives None.
-    `describe(id)` returns a text, or a dict of columns, that tells the person what to look at.
+    It writes each query to `sheet-001.csv`, `sheet-002.csv` and so on, prints the path to standard
+    error, and takes the labels each time that file is saved. It reports a faulty row there too, and
+    waits for its correction. After a restart it goes on with the same sheet.
+
+    With neither `classes` nor `parse`, a label is an int, or else a float, or else the text.
+
+    Args:
+        folder: Where the sheets go; made if missing.
+        classes: Names. A label is typed as a name, in any letter case, and given as its index.
+        describe: `describe(id)` returns a text, or a dict of columns, that tells the person what
+            to look at.
+        parse: Instead of `classes`, a function from the typed text to the label. Its ValueError is
+            reported with the row.
+        skip: The word that skips a sample, and gives the label None.
+
+    Attributes:
+        folder: As given, made absolute.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong.
     """
 
     def __init__(
@@ -42,14 +59,23 @@ class CsvOracle:
         parse: Callable[[str], Any] | None = None,
         skip: str = "skip",
     ) -> None:
-        if describe is not None and not callable(describe):
-            raise TypeError(f"describe must be callable, not {type(describe).__name__}")
-        self.folder = Path(folder).absolute()
+        self.folder = checks.folder("folder", folder)
         self._vocabulary = Vocabulary(classes, skip, parse)
-        self._describe = describe
+        self._describe = None if describe is None else checks.function("describe", describe)
 
     def __call__(self, ids: Iterable[int]) -> Iterator[tuple[int, Any]]:
-        wanted = list(dict.fromkeys(_labels.whole_number(id, "an id") for id in ids))
+        """Writes or finds the sheet for the samples `ids`.
+
+        Returns:
+            An iterator of `(id, label)` that waits for the person, and ends when all are labelled.
+            A label that is retyped before that comes again.
+
+        Raises:
+            ValueError: A sheet's record is damaged or of a newer instep, or `describe` gives a
+                column `id` or `label`, or more than a sheet can hold.
+            OSError: The sheet cannot be written.
+        """
+        wanted = list(dict.fromkeys(checks.integer("an id", id) for id in ids))
         if not wanted:
             return iter(())
         path, known = self._sheet_for(wanted)
@@ -60,20 +86,27 @@ class CsvOracle:
 
     def _sheet_for(self, wanted: list[int]) -> tuple[Path, set[int]]:
         """The sheet that these ids were asked in before, or a new one; and all its ids."""
-        self.folder.mkdir(parents=True, exist_ok=True)
+        files.make_folder(self.folder)
         names = [re.fullmatch(r"\.?sheet-(\d+)\..*", path.name) for path in self.folder.iterdir()]
         numbers = sorted({int(name[1]) for name in names if name}, reverse=True)
         for number in numbers:
             path, record = self._paths(number)
             if record.exists() and (known := _read_record(record)).issuperset(wanted):
                 if not path.exists():
-                    _write_whole(path, self._blank_sheet(wanted))
+                    files.create(path, self._blank_sheet(wanted))
                 return path, known
-        path, record = self._paths(max(numbers, default=0) + 1)
         blank = self._blank_sheet(wanted)
         # People delete and mistype rows, so the sheet itself cannot say what was asked.
-        _write_whole(record, json.dumps({"version": VERSION, "ids": wanted}).encode())
-        _write_whole(path, blank)
+        asked = json.dumps(files.with_checksum({"version": VERSION, "ids": wanted})).encode()
+        for number in itertools.count(max(numbers, default=0) + 1):
+            path, record = self._paths(number)
+            if files.create(record, asked):  # Or else another job has just taken that number.
+                break
+        try:
+            files.create(path, blank)
+        except OSError:
+            record.unlink()
+            raise
         return path, set(wanted)
 
     def _paths(self, number: int) -> tuple[Path, Path]:
@@ -159,26 +192,17 @@ def _saves(path: Path) -> Iterator[tuple[bytes, bool]]:
 
 
 def _read_record(path: Path) -> set[int]:
+    with files.naming(path):
+        data = path.read_bytes()
     try:
-        record = json.loads(path.read_bytes())
-        if record["version"] <= VERSION:
-            return set(record["ids"])
-    except (ValueError, TypeError, KeyError):
-        raise ValueError(f"{path} is damaged; remove it to get a new sheet") from None
-    raise ValueError(
-        f"{path} has version {record['version']}, but this instep reads only up to version "
-        f"{VERSION}; upgrade instep"
-    )
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    unfinished = path.with_name(".unfinished")
-    with unfinished.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
-    sync_folder(path.parent)
+        record = json.loads(data)
+        version = checks.integer("version", record["version"])
+        if version <= VERSION and files.fits_checksum(record):
+            return {checks.count("an id", id) for id in record["ids"]}
+    except (ValueError, TypeError, KeyError, RecursionError):
+        version = VERSION
+    files.require_version(path, version, VERSION)
+    raise ValueError(f"{path} is damaged; remove it to get a new sheet in place of its own")
 
 
 def _say(text: str) -> None:

@@ -1,37 +1,24 @@
 """The append-only record of queries and labels. Only rank 0 opens it."""
 
-import fcntl
+import codecs
 import json
-import os
-import weakref
+import re
+import reprlib
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from instep._support import files
 from instep._support.errors import Error
 from instep.active import _labels
 
 FORMAT = "instep active-learning journal"
 VERSION = 1
 
-_open_journals: "weakref.WeakSet[Journal]" = weakref.WeakSet()
-
-
-def _close_inherited() -> None:
-    """A loader worker that outlives a killed job would otherwise keep the lock."""
-    for journal in list(_open_journals):
-        journal.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+_HEADER_START = json.dumps({"format": FORMAT}).encode()[:-1]
+_RECORD_STARTS = (b'{"round": ', b'{"id": ')
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?$)')
 
 
 class Journal:
@@ -45,13 +32,19 @@ class Journal:
         """Labels by id; None for a skipped sample."""
         self._asked: set[int] = set()
         self._pool_size = pool_size
-        folder.mkdir(parents=True, exist_ok=True)
-        self._file = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        self.close = weakref.finalize(self, os.close, self._file)
-        _open_journals.add(self)
+        header = _line({"format": FORMAT, "version": VERSION, "pool_size": pool_size})
+        files.make_folder(folder)
+        files.create(self.path, header)
         try:
-            self._lock()
-            self._load()
+            self._log = files.Log(self.path)
+        except files.Busy:
+            raise Error(
+                f"{self.path} is held by a running job, or by another Loop of this one. End that "
+                "job, or close() that Loop, or give this one another folder"
+            ) from None
+        self.close = self._log.close
+        try:
+            self._load(header)
         except BaseException:
             self.close()
             raise
@@ -76,55 +69,53 @@ class Journal:
     def add_labels(self, labels: Mapping[int, Any]) -> None:
         self._append([{"id": id, "label": label} for id, label in labels.items()])
 
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Error(
-                f"{self.path} is held by a running job, or by another Loop of this one. End that "
-                "job, or close() that Loop, or give this one another folder"
-            ) from None
-
-    def _load(self) -> None:
-        data = self.path.read_bytes()
-        lines = data.split(b"\n")
-        # No part of a record is valid JSON, so a last line that parses lacks only its newline.
-        torn = b"" if _parses(lines[-1]) else lines.pop()
+    def _load(self, header: bytes) -> None:
+        """Writes nothing until every whole line has been understood."""
+        data = self._log.read()
+        kept = data.rstrip(b"\0") or data  # A power cut can leave zeros in place of an append.
+        lines = kept.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
         records = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+        starts = _RECORD_STARTS if records[1:] else (_HEADER_START,)
+        if records and _is_cut_short(records[-1][1], starts):
+            kept = kept.removesuffix(records.pop()[1])
         if records:
             self._check_header(records[0][1])
         for number, line in records[1:]:
             try:
-                self._apply(json.loads(line))
-            except (ValueError, TypeError, AttributeError, RuntimeError) as error:
+                self._apply(_verified(json.loads(line.decode())))
+            except (ValueError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
                 raise ValueError(
                     f"line {number} of {self.path} is damaged ({error}); repair or remove that line"
                 ) from None
-        if torn:
-            os.ftruncate(self._file, len(data) - len(torn))
-        elif data and not data.endswith(b"\n"):
-            self._write("\n")
+        if kept != data or not records:
+            warnings.warn(
+                f"{self.path} is cut short, and ends in {reprlib.repr(data[len(kept) :])}; "
+                f"going on with the {len(self.answers)} answers before that",
+                stacklevel=1,
+            )
+            self._log.truncate(len(kept))
         if not records:
-            header = {"format": FORMAT, "version": VERSION, "pool_size": self._pool_size}
-            self._write(json.dumps(header) + "\n")
-            sync_folder(self.path.parent)
-            sync_folder(self.path.parent.parent)
+            self._log.append(header)
+        elif not kept.endswith((b"\n", b"\r")):
+            self._log.append(b"\n")
 
     def _check_header(self, line: bytes) -> None:
-        match json.loads(line) if _parses(line) else None:
-            case {"format": name, "version": int(version)} if name == FORMAT and version > VERSION:
-                raise ValueError(
-                    f"{self.path} has version {version}, but this instep reads only up to version "
-                    f"{VERSION}; upgrade instep"
-                )
-            case {"format": name, "version": int(), "pool_size": size} if name == FORMAT:
-                if size != self._pool_size:
-                    raise ValueError(
-                        f"{self.path} is the journal of a pool of {size} samples, but this pool "
-                        f"has {self._pool_size}; pass that pool, or another folder"
-                    )
-            case _:
-                raise ValueError(f"{self.path} is not an {FORMAT}: its first line is no header")
+        try:
+            header = json.loads(line.decode())
+            if header["format"] != FORMAT:
+                raise ValueError("it names another format")
+            version = int(header["version"])
+            size = _verified(header)["pool_size"] if version <= VERSION else None
+        except (ValueError, TypeError, KeyError, RuntimeError, OverflowError) as error:
+            raise ValueError(
+                f"{self.path} is not an {FORMAT} in UTF-8, or its first line is damaged ({error})"
+            ) from None
+        files.require_version(self.path, version, VERSION)
+        if size != self._pool_size:
+            raise ValueError(
+                f"{self.path} is the journal of a pool of {size} samples, but this pool has "
+                f"{self._pool_size}; pass that pool, or another folder"
+            )
 
     def _apply(self, record: Any) -> None:
         match record:
@@ -148,28 +139,32 @@ class Journal:
         self._asked.update(ids)
 
     def _append(self, records: list[Any]) -> None:
-        lines = [json.dumps(record, ensure_ascii=False) + "\n" for record in records]
-        self._write("".join(lines))
+        lines = [_line(record) for record in records]
+        self._log.append(b"".join(lines))
         for line in lines:  # From the text, so that this run sees what a resumed one will.
             self._apply(json.loads(line))
 
-    def _write(self, text: str) -> None:
-        if not self.close.alive:
-            raise ValueError(f"{self.path} was closed")
-        size = os.fstat(self._file).st_size
-        rest = memoryview(text.encode(errors="backslashreplace"))
-        try:
-            while rest:
-                rest = rest[os.write(self._file, rest) :]
-            os.fdatasync(self._file)
-        except OSError:  # A full disk must not leave half a line for the next one to follow.
-            os.ftruncate(self._file, size)
-            raise
+
+def _line(record: dict[str, Any]) -> bytes:
+    text = json.dumps(files.with_checksum(record), ensure_ascii=False)
+    return f"{text}\n".encode(errors="backslashreplace")
 
 
-def _parses(line: bytes) -> bool:
-    try:
-        json.loads(line)
-    except ValueError:
+def _verified(record: Any) -> Any:
+    if isinstance(record, dict) and not files.fits_checksum(record):
+        raise ValueError('it does not fit its "crc"; delete that key from a line that you edit')
+    return record
+
+
+def _is_cut_short(line: bytes, starts: tuple[bytes, ...]) -> bool:
+    """Whether an interrupted append can have left `line`: it begins as ours do, and is open."""
+    if line.endswith((b"\n", b"\r")):
         return False
+    if not any(line[: len(start)] == start[: len(line)] for start in starts):
+        return False
+    depth = 0
+    for brace in re.findall(rb"[{}]", _STRING.sub(b"", line)):
+        depth += 1 if brace == b"{" else -1
+        if depth == 0:
+            return False
     return True

@@ -1,22 +1,12 @@
-"""Labels and ids as JSON values, so that a resumed loop gets back what the first one had."""
+"""Labels as JSON values, so that a resumed loop gets back what the first one had."""
 
 import json
-import operator
 import reprlib
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-
-
-def whole_number(value: Any, what: str) -> int:
-    if not isinstance(value, bool) and getattr(value, "dtype", None) is not torch.bool:
-        try:
-            return operator.index(value)
-        except TypeError:
-            pass
-    raise TypeError(f"{what} must be an integer, not {reprlib.repr(value)}")
 
 
 def encode(sample: int, label: Any) -> Any:

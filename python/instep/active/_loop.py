@@ -6,13 +6,13 @@ import itertools
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import Dataset
 
 from instep._job.lookup import Group, communicator_of
+from instep._support import checks
 from instep.active import _labels, _strategies
 from instep.active._journal import Journal
 from instep.active._oracle import Oracle, consult, some
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class Labelled(Dataset[tuple[Any, Any]]):
+    """The labelled samples of a pool, as `(input, label)` in order of id. Local."""
+
     def __init__(self, pool: Any, ids: list[int], labels: list[Any]) -> None:
         self._pool, self._ids, self._labels = pool, tuple(ids), tuple(labels)
 
@@ -33,7 +35,16 @@ class Labelled(Dataset[tuple[Any, Any]]):
 
 
 class Round:
-    """All that is labelled so far. Train on `dataset`, then call `query` or `ask`."""
+    """All that is labelled so far. Train on `dataset`, then call `query` or `ask`, once.
+
+    Attributes:
+        number: From 0.
+        ids: All labelled ids, sorted.
+        labels: Their labels, as a list.
+        dataset: `dataset[j]` is `(pool[ids[j]], labels[j])`.
+        skipped: The ids that the oracle has skipped, sorted.
+        is_last: The budget is spent or the pool is used up. `query` and `ask` then do nothing.
+    """
 
     def __init__(self, loop: "Loop") -> None:
         self._loop = loop
@@ -45,7 +56,21 @@ class Round:
         self.is_last = loop._room() <= 0
 
     def query(self, predict_fn: Callable[[Any], Any] | None = None, **options: Any) -> None:
-        """Scores the unlabelled pool, selects, and asks the oracle. `options` are `predict`'s."""
+        """Scores the unlabelled pool, and has the best samples labelled. Collective.
+
+        It returns when the oracle has answered. After an error it may be called again.
+
+        Args:
+            predict_fn: Maps a batch of the pool to logits, or to `(logits, embeddings)` for
+                "coreset" and "badge". The strategy "random" needs none.
+            **options: Those of `instep.predict`, except `root` and `group`; `batch_size` is 256.
+
+        Raises:
+            ValueError: A score is NaN, or the oracle left out an id or gave an unasked one.
+            RuntimeError: This round has made its query already.
+            OSError: On rank 0, the journal cannot be written.
+            instep.RemoteError: `predict_fn`, the oracle or the journal raised on another rank.
+        """
         loop = self._loop
 
         def select() -> list[int]:
@@ -56,13 +81,48 @@ class Round:
             loop._advance("query", self.number, select)
 
     def ask(self, ids: Iterable[int]) -> None:
-        """Has these samples labelled instead, or the first of them that the budget allows."""
+        """Has your own selection labelled, in place of `query`. Collective.
+
+        Args:
+            ids: The same on all ranks. They may exceed `per_round`, and are cut where the budget
+                ends.
+
+        Raises:
+            ValueError: There is no id, or one is outside the pool, labelled or skipped.
+            instep.MismatchError: The ranks differ in `ids`.
+            RuntimeError, OSError, instep.RemoteError: As for `query`.
+        """
         if not self.is_last:
             self._loop._advance("ask", self.number, lambda: self._loop._own_selection(ids))
 
 
 class Loop:
-    """Iterate over it for the rounds. The same call resumes a run from the folder `journal`."""
+    """An active-learning run. Making one and iterating over it for its rounds are collective.
+
+    In each round, train on `round.dataset`, then call `round.query(model)`. Every label is
+    journalled, so the same call resumes a run, on any number of ranks.
+
+    Args:
+        pool: `pool[i]` is the input of the sample with id `i`. The same on all ranks.
+        budget: The number of labels in all, `initial` included. A skipped sample costs none.
+        per_round: The samples of one query.
+        journal: A folder, made if missing. Rank 0 holds it until the loop is left or closed.
+        oracle: `oracle(ids)` yields `(id, label)`, or returns them as a list or dict; the label
+            None skips a sample. It runs on rank 0, and the others may pass None. See `CsvOracle`.
+        strategy: "random", "least_confidence", "margin", "entropy", "bald", "coreset" or "badge";
+            or a function from `predict_fn`'s result to a score per sample, highest first.
+        seed: Random draws depend only on it, the round and the sample's id.
+        initial: `{id: label}` for round 0. Without any, that has `per_round` random samples.
+        group: A torch process group; by default all ranks.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong.
+        ValueError: On rank 0, the journal is damaged, or of another pool or a newer instep.
+        OSError: On rank 0, the journal cannot be read or written.
+        instep.Error: On rank 0, another job or Loop holds the journal.
+        instep.RemoteError: Another rank raised one of those.
+        instep.MismatchError: The ranks differ in their arguments.
+    """
 
     def __init__(
         self,
@@ -86,13 +146,13 @@ class Loop:
         self._is_query_open = False
         with self._comm.agree("Loop") as agreed:
             self._size = _size_of(pool)
-            self._budget = _at_least_one(budget, "budget")
-            self._per_round = _at_least_one(per_round, "per_round")
-            self._seed = _labels.whole_number(seed, "seed")
-            self._folder = Path(journal).absolute()
+            self._budget = checks.integer("budget", budget, 1)
+            self._per_round = checks.integer("per_round", per_round, 1)
+            self._seed = checks.integer("seed", seed)
+            self._folder = checks.folder("journal", journal)
             self._initial = self._checked_initial({} if initial is None else initial)
-            if not callable(oracle) and (oracle is not None or self._comm.rank == 0):
-                raise TypeError(f"oracle must be callable, not {type(oracle).__name__}")
+            if oracle is not None or self._comm.rank == 0:
+                checks.function("oracle", oracle)
             agreed.terms.update(
                 pool_size=self._size,
                 budget=self._budget,
@@ -104,6 +164,10 @@ class Loop:
         self._on_root("Loop", lambda _: None)  # Takes the journal, or refuses it, right away.
 
     def __iter__(self) -> Iterator[Round]:
+        """Yields the rounds, from the last one that is fully labelled. Collective.
+
+        To stop early, break on all ranks. Going on without `query` or `ask` is a RuntimeError.
+        """
         try:
             self._answers = {}
             self._settle("Loop")
@@ -224,7 +288,7 @@ class Loop:
         return journal
 
     def _checked_id(self, id: Any, where: str) -> int:
-        index = _labels.whole_number(id, f"an id in {where}")
+        index = checks.integer(f"an id in {where}", id)
         if not 0 <= index < self._size:
             raise ValueError(f"{where} has id {index}, but the pool's are 0 to {self._size - 1}")
         return index
@@ -246,12 +310,6 @@ def _size_of(pool: Any) -> int:
     if len(pool) == 0:
         raise ValueError("the pool is empty")
     return len(pool)
-
-
-def _at_least_one(value: Any, name: str) -> int:
-    if (number := _labels.whole_number(value, name)) < 1:
-        raise ValueError(f"{name} must be at least 1, not {number}")
-    return number
 
 
 def _fingerprint(values: list[Any]) -> str:

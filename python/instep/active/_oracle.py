@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from instep._support import checks
 from instep.active import _labels
 from instep.active._journal import Journal
 
@@ -63,7 +64,7 @@ def _checked(answer: Any, asked: set[int]) -> tuple[int, Any]:
         raise TypeError(
             f"the oracle must return or yield (id, label) pairs, but gave {reprlib.repr(answer)}"
         ) from None
-    id = _labels.whole_number(id, "an id from the oracle")
+    id = checks.integer("an id from the oracle", id)
     if id not in asked:
         raise ValueError(
             f"the oracle gave the label {reprlib.repr(label)} for sample {id}, which it was not "

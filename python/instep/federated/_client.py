@@ -1,7 +1,6 @@
 """One call of the user's `train`."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,28 +13,8 @@ from torch.optim.optimizer import (  # type: ignore[attr-defined]
 )
 
 from instep._support import checks
+from instep._support.rng import derive_seed as derive_seed
 from instep.federated._strategies import Correction
-
-
-def derive_seed(*parts: int | str) -> int:
-    """32 bits, which every generator accepts."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "little")
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Afterwards torch's generators go on where they were."""
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators += torch.cuda.default_generators
-    states = [generator.get_state() for generator in generators]
-    for generator in generators:
-        generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
 
 
 class _Corrector:
@@ -97,21 +76,23 @@ class _Corrector:
 
 
 class Client:
-    """Whom `train` is to train as."""
+    """The second argument of `train`: whom it is to train as.
+
+    Attributes:
+        id: From 0; the rank, unless the clients are simulated.
+        round: From 0. In `asynchronous`, how often this client has trained before.
+        seed: 32 bits for generators of your own, from the run's seed, `round` and `id` alone.
+    """
 
     def __init__(self, id: int, round: int, seed: int) -> None:
-        self.id = id
-        self.round = round
-        """In `asynchronous`, how often this client has trained before."""
-        self.seed = seed
-        """For generators of your own. It depends on the run's seed, `round` and `id` alone."""
+        self.id, self.round, self.seed = id, round, seed
         self._corrector: _Corrector | None = None
 
     def __repr__(self) -> str:
         return f"Client(id={self.id}, round={self.round})"
 
     def correct_gradients(self) -> None:
-        """Adds the strategy's term, if it has one, to the gradients.
+        """Adds the strategy's term, if it has one, to the model's gradients. Local.
 
         A torch optimiser gets it unasked. Without one, call this after each backward pass.
         """
@@ -126,9 +107,7 @@ class Trainer:
     """Calls `train` so that no client's gradients or modes reach the next."""
 
     def __init__(self, model: nn.Module, train: Train) -> None:
-        if not callable(train):
-            raise TypeError(f"train must be callable, not {type(train).__name__}")
-        self._model, self._train = model, train
+        self._model, self._train = model, checks.function("train", train)
         self._modes = [(module, module.training) for module in model.modules()]
 
     def run(

@@ -17,18 +17,28 @@ def partition(
     seed: int = 0,
     shards: int = 2,
 ) -> list[list[int]]:
-    """Each client's sample indices, sorted. Every sample goes to exactly one client. Local.
+    """Splits a data set among clients: each sample goes to exactly one, and none is empty. Local.
 
-    "iid" deals the samples at random. "dirichlet" splits each class in shares drawn from
-    Dirichlet(`alpha`). "shards" sorts by label, and gives each client `shards` equal runs.
-    No client is left empty.
+    Args:
+        labels: Each sample's class, a number or string; as a list, array or tensor.
+        clients: How many parts to make.
+        scheme: "iid" deals the samples at random. "dirichlet" splits each class in shares drawn
+            from Dirichlet(`alpha`). "shards" sorts by label, and deals out equal runs.
+        alpha: For "dirichlet"; lower is more skewed.
+        seed: The same seed gives the same split, on every rank.
+        shards: For "shards", the runs that each client gets.
+
+    Returns:
+        A sorted list of indices for each client.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong, a label is NaN, or the samples are too few.
     """
     classes = _classes(labels)
     count = sum(map(len, classes))
     clients = checks.integer("clients", clients, 1)
     generator = random.Random(str(checks.integer("seed", seed)))  # As numbers, 1 and -1 are one.
-    if scheme not in ("iid", "dirichlet", "shards"):
-        raise ValueError(f'scheme must be "iid", "dirichlet" or "shards", not {scheme!r}')
+    checks.choice("scheme", scheme, ("iid", "dirichlet", "shards"))
     if count < clients:
         raise ValueError(f"{count} samples are too few for {clients} clients")
     for members in classes:

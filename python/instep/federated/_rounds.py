@@ -1,5 +1,6 @@
 """Federated learning in step."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -15,8 +16,9 @@ from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._job.lookup import Group, communicator_of
 from instep._support import checks
+from instep._support.rng import derive_seed, seeded
 from instep.federated._checkpoint import Checkpoint
-from instep.federated._client import Client, Train, Trainer, derive_seed, seeded
+from instep.federated._client import Client, Train, Trainer
 from instep.federated._state import independent_state
 from instep.federated._strategies import FedAvg, Strategy
 
@@ -26,13 +28,19 @@ _LABEL = f"{_NAME}()"
 
 @dataclasses.dataclass(frozen=True)
 class Round:
+    """A finished round, as `rounds` yields it; the same on all ranks.
+
+    Attributes:
+        number: From 0.
+        clients: The ids of all that were chosen, sorted.
+        rejected: Those of them that were left out for NaN or infinity.
+        weight: The sum of the others' weights.
+    """
+
     number: int
     clients: list[int]
-    """All that were chosen, in order of id."""
     rejected: list[int]
-    """Those of them that were left out for NaN or infinity."""
     weight: float
-    """The sum of the others' weights."""
 
 
 class _Outcome(NamedTuple):
@@ -53,16 +61,41 @@ def rounds(
     progress: bool = True,
     group: Group = None,
 ) -> Iterator[Round]:
-    """Runs `train(model, client)` for each round's clients, and yields with the new global model.
+    """Federated learning in rounds. The call, and each step of its iterator, are collective.
 
-    With a count of `clients` any rank may run any client; without, each rank is one client.
+    In each round the chosen clients train the global model, and the strategy makes the next one
+    from their weighted mean. Nothing is trained until you iterate.
+
+    Args:
+        model: Of the same architecture on all ranks; rank 0's values start the run. At each yield
+            it is the new global model, and after an error the last one.
+        train: `train(model, client)` trains on the data of `client.id`, with an optimiser that it
+            makes itself, and returns the client's weight, such as its number of samples.
+        rounds: How many in all, those in the checkpoint included.
+        clients: How many to simulate; any rank may then run any client. None makes each rank one.
+        strategy: A `Strategy`; by default `FedAvg()`.
+        fraction: The share of the clients that a round chooses; it takes at least one.
+        seed: Decides the choice of clients, and the global generators inside `train`.
+        checkpoint: A folder in which rank 0 saves each round, and from which the same call resumes.
+        progress: Whether to show a progress bar on a terminal.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        An iterator of a `Round` for each round that is still to do.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong, or a round has no usable update.
+        ValueError: On rank 0, the checkpoint is damaged, or of another run or a newer instep.
+        OSError: On rank 0, the checkpoint cannot be read or written; the last one stays.
+        instep.Error: On rank 0, another job uses the checkpoint.
+        instep.RemoteError: Another rank raised one of those, or its `train` raised.
+        instep.MismatchError: The ranks differ in their arguments or models.
     """
     comm = communicator_of(group)
     with comm.agree(_NAME) as call:
         count = checks.integer("rounds", rounds, 0)
         run = _Run(comm, model, train, clients, strategy, fraction, seed)
-        if not isinstance(checkpoint, (str, os.PathLike, type(None))):
-            raise TypeError(f"checkpoint must be a folder's path, not {type(checkpoint).__name__}")
+        folder = None if checkpoint is None else checks.folder("checkpoint", checkpoint)
         call.terms.update(
             run.settings,
             rounds=count,
@@ -70,7 +103,11 @@ def rounds(
             strategy=run.strategy,
             checkpoint=checkpoint is not None,
         )
-    first = run.start(None if checkpoint is None else Path(checkpoint), count)
+    try:
+        first = run.start(folder, count)
+    except BaseException:
+        run.close()
+        raise
     return run.play(range(first, count), progress)
 
 
@@ -114,14 +151,25 @@ class _Run:
             if folder is not None and comm.rank == 0:
                 self.checkpoint = Checkpoint(folder, self.state, self.strategy, self.settings)
                 first = self.checkpoint.restore(rounds)
+                if first == rounds:
+                    self.close()
         self.state.copy_from_root(comm, _NAME)
         self.state.read(self.current)
         return int(comm.broadcast(_NAME, first))
 
+    def close(self) -> None:
+        """Frees the checkpoint's folder for other jobs."""
+        if self.checkpoint:
+            self.checkpoint.close()
+
     def play(self, numbers: range, progress: bool) -> Iterator[Round]:
-        with Progress(self.comm, _NAME, len(numbers) * self.per_round, progress) as bar:
+        total = len(numbers) * self.per_round
+        with contextlib.closing(self), Progress(self.comm, _NAME, total, progress) as bar:
             for number in numbers:
-                yield self._round(number, bar)
+                finished = self._round(number, bar)
+                if number == numbers[-1]:  # The caller may never ask for more.
+                    self.close()
+                yield finished
 
     def _round(self, number: int, bar: Progress) -> Round:
         chooser = random.Random(derive_seed(self.seed, number, "choice"))

@@ -9,20 +9,32 @@ from instep._support import checks
 
 
 class Correction:
-    """What a strategy adds to one client's training in one round."""
+    """What a strategy adds to one client's training in one round.
+
+    Return a subclass from `Strategy.correction`. Its methods run on the client's rank, and make no
+    collective call.
+    """
 
     def correct(self, index: int, parameter: Tensor, gradient: Tensor) -> None:
-        """Changes the `gradient` of parameter number `index` in place, before a step."""
+        """Changes `gradient` in place, before each step of the client's optimiser.
+
+        Args:
+            index: The parameter's place in `model.parameters()`.
+            parameter: Its present value.
+            gradient: Its gradient; dense, and zeros if it had none.
+        """
 
     def report(self) -> Any:
-        """What Strategy.collect gets from this client."""
+        """After training: any value that pickles, for `Strategy.collect`; or None for nothing."""
         return None
 
 
 class Strategy:
-    """By itself this is FedAvg. All methods but `correction` run on rank 0 alone.
+    """How `rounds` makes the next global model. By itself this is FedAvg; subclass it for others.
 
-    Public attributes that are numbers or strings are its settings, on which ranks must agree.
+    All methods but `correction` run on rank 0 alone, and none makes a collective call. Public
+    attributes that are numbers or strings are its settings, on which ranks must agree. It keeps
+    state as an optimiser does, so make a new one for each run.
     """
 
     @property
@@ -32,20 +44,35 @@ class Strategy:
         return state
 
     def instructions(self, client: int) -> Any:
-        """What `correction` gets for this client in this round."""
+        """Any value that pickles, which `correction` gets for the id `client` in this round."""
         return None
 
     def correction(self, parameters: list[Tensor], instructions: Any) -> Correction | None:
-        """Called where a client is about to train; `parameters` hold the global values."""
+        """Called on the rank where a client is about to train.
+
+        Args:
+            parameters: The model's own, which now hold the global values.
+            instructions: What `instructions` returned for this client.
+
+        Returns:
+            What corrects this client's gradients, or None to leave them alone.
+        """
         return None
 
     def collect(self, reports: dict[int, Any], clients: int) -> None:
-        """Takes the reports of this round's usable clients, by id. `clients` counts all."""
+        """Called in each round before `update`.
+
+        Args:
+            reports: `Correction.report()` of this round's usable clients, by id.
+            clients: The number of all clients, chosen or not.
+        """
 
     def update(self, parameters: Tensor, mean: Tensor) -> Tensor:
-        """The new global parameters, from the old ones and the clients' weighted mean.
+        """Returns the new global parameters. All three are float64 vectors, without the buffers.
 
-        All are float64 vectors, without the buffers. `mean` may be overwritten and returned.
+        Args:
+            parameters: The old global parameters, which must stay as they are.
+            mean: The clients' weighted mean. It may be overwritten and returned.
         """
         return mean
 
@@ -59,7 +86,7 @@ class Strategy:
 
 
 class FedAvg(Strategy):
-    """The clients' weighted mean (McMahan et al., 2017)."""
+    """The next global model is the clients' weighted mean (McMahan et al., 2017)."""
 
 
 class _Proximal(Correction):
@@ -72,7 +99,16 @@ class _Proximal(Correction):
 
 
 class FedProx(Strategy):
-    """Adds mu / 2 * |parameters - global|^2 to each client's loss (Li et al., 2020)."""
+    """Adds mu / 2 * |parameters - global|^2 to each client's loss (Li et al., 2020).
+
+    `train` needs no change if it uses a torch optimiser; see `Client.correct_gradients`.
+
+    Args:
+        mu: The strength of that pull, from 0 on.
+
+    Raises:
+        TypeError, ValueError: An argument is no number, or out of its range.
+    """
 
     def __init__(self, mu: float = 0.01) -> None:
         self.mu = checks.number("mu", mu)
@@ -82,7 +118,15 @@ class FedProx(Strategy):
 
 
 class FedAvgM(Strategy):
-    """Momentum on the mean change (Hsu et al., 2019)."""
+    """Momentum on the mean change (Hsu et al., 2019): v = momentum * v + change; x += lr * v.
+
+    Args:
+        lr: The server's learning rate, above 0.
+        momentum: From 0 to below 1.
+
+    Raises:
+        TypeError, ValueError: An argument is no number, or out of its range.
+    """
 
     def __init__(self, lr: float = 1.0, momentum: float = 0.5) -> None:
         self.lr = checks.number("lr", lr, positive=True)
@@ -96,7 +140,19 @@ class FedAvgM(Strategy):
 
 
 class FedAdam(Strategy):
-    """Adam on the mean change, without bias correction (Reddi et al., 2021)."""
+    """Adam on the mean change, without bias correction (Reddi et al., 2021).
+
+    With the change's moments m and v, x += lr * m / (sqrt(v) + tau).
+
+    Args:
+        lr: The server's learning rate, above 0.
+        beta1: The decay of m, from 0 to below 1.
+        beta2: The decay of v, from 0 to below 1.
+        tau: Above 0; v starts at its square.
+
+    Raises:
+        TypeError, ValueError: An argument is no number, or out of its range.
+    """
 
     def __init__(
         self, lr: float = 0.03, beta1: float = 0.9, beta2: float = 0.99, tau: float = 1e-3
@@ -149,7 +205,18 @@ class _Drift(Correction):
 
 
 class Scaffold(Strategy):
-    """Control variates against client drift (Karimireddy et al., 2020, option II)."""
+    """Control variates against client drift (Karimireddy et al., 2020, option II).
+
+    Each local gradient gains the server's variate minus the client's. Rank 0 keeps one, the size
+    of the parameters, for each client. `train` needs no change if it uses a torch optimiser; see
+    `Client.correct_gradients`.
+
+    Args:
+        lr: The server's learning rate, above 0: x += lr * change.
+
+    Raises:
+        TypeError, ValueError: An argument is no number, or out of its range.
+    """
 
     def __init__(self, lr: float = 1.0) -> None:
         self.lr = checks.number("lr", lr, positive=True)
