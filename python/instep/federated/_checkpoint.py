@@ -18,6 +18,7 @@ from instep.federated._strategies import Strategy
 _FORMAT = "instep.federated"
 _VERSION = 1
 _NO_COMMENT = bytes(2)  # A zip file ends with its comment's length, and then the comment.
+_DOS_FOLDER = 0x10
 
 _locks: weakref.WeakValueDictionary[Path, files.Lock] = weakref.WeakValueDictionary()
 
@@ -165,8 +166,8 @@ def _check_members(file: BinaryIO) -> None:
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
         # torch leaves a tensor unfilled if its member has the attribute of a folder.
-        if any(member.external_attr for member in members):
-            raise ValueError("a member has file attributes")
+        if any(member.external_attr & _DOS_FOLDER for member in members):
+            raise ValueError("a member is marked as a folder")
         # They are all 0 after torch.serialization.set_crc32_options(False).
         if any(member.CRC for member in members) and (name := archive.testzip()):
             raise ValueError(f"{name} does not fit its checksum")
