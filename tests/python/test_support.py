@@ -58,3 +58,12 @@ def test_a_seeded_block_draws_from_its_seed_and_leaves_the_generators_alone():
         random.Random(7).gauss(0, 1),
         np.random.RandomState(7).normal(),
     )
+
+
+def test_generators_that_are_left_out_run_on():
+    before = rng.RandomState()
+    expected = [draws()[1:] for _ in range(2)]
+    before.restore()
+    with rng.seeded(7, without=("numpy", "python")):
+        inside = draws()
+    assert [inside[1:], draws()[1:]] == expected

@@ -60,7 +60,7 @@ class SamplerOrder:
     def _draw(self, epoch: int, length: int) -> Tensor:
         if hasattr(self._sampler, "set_epoch"):
             self._sampler.set_epoch(epoch)
-        with rng.seeded(files.checksum(f"{self._seed} {epoch}".encode())):
+        with rng.seeded(files.checksum(f"{self._seed} {epoch}".encode()), without=("gpu", "numpy")):
             drawn = self._sampler.tolist() if hasattr(self._sampler, "tolist") else self._sampler
             indices = [checks.integer("an index from sampler", index) for index in drawn]
         for index in (min(indices), max(indices)) if indices else ():

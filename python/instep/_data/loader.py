@@ -56,7 +56,7 @@ class Loader:
         seed: The same on all ranks.
         drop_last: Whether to leave out a last global batch that is short.
         sampler: Instead of `shuffle`, the global order: a list of indices or a torch Sampler. That
-            is drawn once an epoch, with the global generators seeded alike on all ranks.
+            is drawn once an epoch, with torch's and Python's generators seeded alike on all ranks.
         keys: `keys[i]` is any hashable value; samples with equal keys stay on one rank. The
             batches then depend on the number of ranks.
         group: A torch process group; by default all ranks.

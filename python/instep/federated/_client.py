@@ -81,7 +81,7 @@ class Client:
     Attributes:
         id: From 0; the rank, unless the clients are simulated.
         round: From 0. In `asynchronous`, how often this client has trained before.
-        seed: 32 bits for generators of your own, from the run's seed, `round` and `id` alone.
+        seed: For generators other than torch's; made of the run's seed, `round` and `id` alone.
     """
 
     def __init__(self, id: int, round: int, seed: int) -> None:

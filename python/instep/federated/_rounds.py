@@ -16,7 +16,7 @@ from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._job.lookup import Group, communicator_of
 from instep._support import checks
-from instep._support.rng import derive_seed, seeded
+from instep._support.rng import Kind, derive_seed, seeded
 from instep.federated._checkpoint import Checkpoint
 from instep.federated._client import Client, Train, Trainer
 from instep.federated._state import independent_state
@@ -24,6 +24,7 @@ from instep.federated._strategies import FedAvg, Strategy
 
 _NAME = "rounds"
 _LABEL = f"{_NAME}()"
+_UNSEEDED: tuple[Kind, ...] = ("numpy", "python")  # `train` has client.seed for those.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +76,7 @@ def rounds(
         clients: How many to simulate; any rank may then run any client. None makes each rank one.
         strategy: A `Strategy`; by default `FedAvg()`.
         fraction: The share of the clients that a round chooses; it takes at least one.
-        seed: Decides the choice of clients, and the global generators inside `train`.
+        seed: Decides the choice of clients, and torch's generators inside `train`.
         checkpoint: A folder in which rank 0 saves each round, and from which the same call resumes.
         progress: Whether to show a progress bar on a terminal.
         group: A torch process group; by default all ranks.
@@ -236,7 +237,7 @@ class _Run:
         client = Client(id, number, derive_seed(self.seed, number, id))
         self.state.write(self.current)
         parameters = self.state.tensors()[: self.state.parameter_count]
-        with seeded(client.seed):
+        with seeded(client.seed, without=_UNSEEDED):
             correction = self.strategy.correction(parameters, instructions.get(id))
             weight = self.trainer.run(client, parameters, correction)
         tensors = self.state.readable()
@@ -264,7 +265,7 @@ class _Run:
 
     def _update(self, number: int, mean: Tensor, reports: dict[int, Any]) -> None:
         length = self.state.parameter_length
-        with seeded(derive_seed(self.seed, number, "server")):
+        with seeded(derive_seed(self.seed, number, "server"), without=_UNSEEDED):
             self.strategy.collect(reports, self.clients)
             new = self.strategy.update(self.current[:length], mean[:length])
         if not isinstance(new, Tensor) or new.shape != (length,):
