@@ -1,6 +1,4 @@
 // Scoring and selection for instep.active.
-#include <map>
-
 #include "active/acquisition.hpp"
 #include "active/diverse.hpp"
 #include "binding.hpp"
@@ -8,54 +6,24 @@
 namespace instep::python {
 namespace {
 
-using Logits = std::span<const double>;
-
-/// Calls `action(index, row)` for each of the `count` equal rows of `logits`.
-template <class Action>
-void for_each_row(Logits logits, std::size_t count, Action action) {
-  if (count == 0) return;
-  if (logits.empty() || logits.size() % count != 0) {
-    throw py::value_error("there must be one row of logits for each sample");
-  }
-  const std::size_t width = logits.size() / count;
-  without_gil([&] {
-    for (std::size_t i = 0; i < count; ++i) action(i, logits.subspan(i * width, width));
-  });
-}
+std::size_t classes_of(py::handle logits) { return logits.attr("size")(-1).cast<std::size_t>(); }
 
 void score_uncertainty(const std::string& name, py::handle logits, py::handle scores) {
-  const std::map<std::string, double (*)(Logits)> measures{
-      {"least_confidence", detail::least_confidence},
-      {"margin", detail::margin},
-      {"entropy", detail::entropy}};
-  const View input(logits);
-  const View output(scores);
-  const auto results = output.as<double>();
-  const auto classes = logits.attr("size")(-1).cast<std::size_t>();
-  const auto measure = name == "bald" ? nullptr : measures.at(name);
-  for_each_row(input.as<double>(), results.size(), [&](std::size_t i, Logits row) {
-    results[i] = measure != nullptr ? measure(row) : detail::bald(row, classes);
+  without_gil([&, input = ConstView(logits).as<double>(), classes = classes_of(logits),
+               output = View(scores).as<double>()] {
+    detail::score_uncertainty(name, input, classes, output);
   });
 }
 
 void score_randomly(std::uint64_t seed, std::uint64_t round, py::handle ids, py::handle scores) {
-  const View input(ids);
-  const View output(scores);
-  const auto samples = input.as<std::int64_t>();
-  const auto results = output.as<double>();
-  if (samples.size() != results.size()) throw py::value_error("each id needs one score");
-  const detail::Draws draws(seed, round);
-  for (std::size_t i = 0; i < samples.size(); ++i) results[i] = draws.uniform(samples[i]);
+  detail::score_randomly({seed, round}, ConstView(ids).as<std::int64_t>(),
+                         View(scores).as<double>());
 }
 
 void logit_gradients(py::handle logits, py::handle gradients) {
-  const View input(logits);
-  const View output(gradients);
-  const auto results = output.as<float>();
-  if (results.size() != input.as<double>().size()) throw py::value_error("the shapes differ");
-  for_each_row(input.as<double>(), py::len(logits), [&](std::size_t i, Logits row) {
-    detail::logit_gradient(row, results.subspan(i * row.size(), row.size()));
-  });
+  without_gil(
+      [input = ConstView(logits).as<double>(), classes = classes_of(logits),
+       output = View(gradients).as<float>()] { detail::logit_gradients(input, classes, output); });
 }
 
 /// Keeps the tensors that `candidates` points into.
@@ -66,15 +34,15 @@ struct HeldCandidates {
         candidates{ids.as<std::int64_t>(), rows.as<float>(),
                    row_tensor.attr("size")(1).cast<std::size_t>()} {}
 
-  View ids;
-  View rows;
+  ConstView ids;
+  ConstView rows;
   detail::Candidates candidates;
 };
 
 std::vector<std::int64_t> pick_coreset(Group& group, py::handle ids, py::handle rows,
                                        py::handle centres, std::size_t count, std::string label) {
   const HeldCandidates held(ids, rows);
-  const View first(centres);
+  const ConstView first(centres);
   const auto first_rows = first.as<float>();
   const CallOptions options = options_for(std::move(label));
   return without_gil(

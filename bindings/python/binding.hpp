@@ -44,34 +44,36 @@ CallOptions options_for(std::string label);
 
 /// The memory of a contiguous CPU tensor, or of bytes or anything else with a buffer. Make and
 /// destroy it with the GIL; use it without.
-class View {
+template <class Byte>
+class BasicView {
  public:
-  explicit View(py::handle object);
+  explicit BasicView(py::handle object);
 
   /// A tensor has its dtype and shape; anything else is DType::bytes.
-  [[nodiscard]] Buffer buffer() const { return {data_, count_, dtype_, shape_}; }
-  [[nodiscard]] std::span<std::byte> bytes() const {
-    return {static_cast<std::byte*>(data_), buffer().bytes()};
-  }
+  [[nodiscard]] BasicBuffer<Byte> buffer() const { return {data_, count_, dtype_, shape_}; }
+  [[nodiscard]] std::span<Byte> bytes() const { return {buffer().data, buffer().bytes()}; }
 
   /// Throws TypeError unless this is a tensor of T.
   template <class T>
-  [[nodiscard]] std::span<T> as() const {
+  [[nodiscard]] auto as() const {
     require(dtype_of<T>());
-    return {static_cast<T*>(data_), count_};
+    using Element = std::conditional_t<std::is_const_v<Byte>, const T, T>;
+    return std::span(static_cast<Element*>(data_), count_);
   }
 
  private:
   void require(DType dtype) const;
 
   py::object owner_;
-  void* data_ = nullptr;
+  BasicBuffer<Byte>::Void* data_ = nullptr;
   std::size_t count_ = 0;
   DType dtype_ = DType::bytes;
   std::vector<std::int64_t> shape_;
 };
 
-std::vector<View> views_of(py::handle objects);
+/// Refuses a read-only buffer.
+using View = BasicView<std::byte>;
+using ConstView = BasicView<const std::byte>;
 
 /// Runs `action`, which must not touch Python objects, without the GIL. Every call that can wait
 /// goes through this.

@@ -1,4 +1,4 @@
-// Shares, sample orders and the account of assemble(). Lists of indices return as int64 bytes.
+// Shares, sample orders and the state of assemble(). Lists of indices return as int64 bytes.
 #include "binding.hpp"
 #include "data/assembly.hpp"
 #include "data/sample_order.hpp"
@@ -17,7 +17,7 @@ py::bytearray indices_from(Compute compute) {
 
 template <auto Function>
 py::bytearray from_tensor(py::handle tensor, int size) {
-  const View view(tensor);
+  const ConstView view(tensor);
   return indices_from([&] { return Function(view.as<std::int64_t>(), size); });
 }
 

@@ -1,4 +1,6 @@
 // The arithmetic and the messages of federated learning.
+#include <deque>
+
 #include "binding.hpp"
 #include "federated/flat.hpp"
 #include "federated/model_server.hpp"
@@ -12,10 +14,9 @@ namespace flat = detail::flat;
 /// Runs `action` on the memory of a list of tensors, without the GIL.
 template <class Action>
 auto on_tensors(py::handle objects, Action action) {
-  const std::vector<View> views = views_of(objects);
+  std::deque<View> views;
   std::vector<Buffer> tensors;
-  tensors.reserve(views.size());
-  for (const View& view : views) tensors.push_back(view.buffer());
+  for (const py::handle object : objects) tensors.push_back(views.emplace_back(object).buffer());
   return without_gil([&] { return action(flat::Tensors(tensors)); });
 }
 
@@ -37,10 +38,16 @@ void bind_arithmetic(py::module_& module) {
     const auto before = vector.is_none() ? std::span<double>() : vector_of(vector);
     return on_tensors(objects, [&](auto all) { return flat::find_diverged(all, before); });
   });
-  module.def("find_nan", [](py::handle objects) { return on_tensors(objects, flat::find_nan); });
-  module.def("average", [](Group& group, py::handle objects, double weight, double total) {
+  module.def("find_unfit", [](py::handle objects, std::size_t parameters) {
+    return on_tensors(objects, [&](auto all) { return flat::find_unfit(all, parameters); });
+  });
+  module.def("total_weight", [](Group& group, double weight) {
     const CallOptions options = options_for("average()");
-    on_tensors(objects, [&](auto all) { flat::average(group, all, weight, total, options); });
+    return without_gil([&] { return flat::total_weight(group, {}, weight, options); });
+  });
+  module.def("average", [](Group& group, py::handle objects, double weight) {
+    const CallOptions options = options_for("average()");
+    on_tensors(objects, [&](auto all) { flat::average(group, all, weight, options); });
   });
   module.def("sum_on_root", [](Group& group, py::handle vector, std::string label) {
     const std::span<double> values = vector_of(vector);

@@ -1,7 +1,10 @@
-// Rows by id, and the best of a rank's scores.
+// Rows by id, and the highest scores.
+#include "instep/rows.hpp"
+
+#include <algorithm>
+
 #include "binding.hpp"
 #include "rows/row_plan.hpp"
-#include "rows/selection.hpp"
 
 namespace instep::python {
 namespace {
@@ -11,7 +14,7 @@ using detail::RowPlan;
 RowPlan plan_rows(const Group& group, std::size_t rows, py::handle ids, std::optional<int> root,
                   std::optional<std::size_t> expect, std::string label) {
   RowPlan::Request request{rows, std::nullopt, root, expect};
-  std::optional<View> view;
+  std::optional<ConstView> view;
   if (!ids.is_none()) request.ids = view.emplace(ids).as<std::int64_t>();
   const CallOptions options = options_for(std::move(label));
   return without_gil([&] { return RowPlan(group, request, options); });
@@ -19,34 +22,30 @@ RowPlan plan_rows(const Group& group, std::size_t rows, py::handle ids, std::opt
 
 template <auto Move>
 void move_rows(RowPlan& plan, py::handle from, py::handle to, std::size_t width) {
-  const View source(from);
+  const ConstView source(from);
   const View target(to);
   without_gil([&] { (plan.*Move)(source.buffer(), target.buffer(), width); });
 }
 
-template <Score T>
-std::size_t select_as(const View& scores, const View& ids, const View& best_scores,
-                      const View& best_ids) {
-  const auto to_scores = best_scores.as<T>();
-  const auto to_ids = best_ids.as<std::int64_t>();
-  return without_gil([&, from_scores = scores.as<T>(), from_ids = ids.as<std::int64_t>()] {
-    const std::size_t k = std::min(to_scores.size(), to_ids.size());
-    std::size_t count = 0;
-    for (const auto& [score, id] : detail::select_best<T>(from_scores, from_ids, k)) {
-      to_scores[count] = score;
-      to_ids[count++] = id;
-    }
-    return count;
-  });
-}
-
-std::size_t select_best(py::handle scores, py::handle ids, py::handle best_scores,
-                        py::handle best_ids) {
-  const View view(scores);
-  auto* select = select_as<std::int64_t>;
-  if (view.buffer().dtype == DType::float32) select = select_as<float>;
-  if (view.buffer().dtype == DType::float64) select = select_as<double>;
-  return select(view, View(ids), View(best_scores), View(best_ids));
+/// Fills the start of `best_scores` and `best_ids`, whose length is k. Returns how much of it.
+std::size_t select_top(Group& group, py::handle scores, py::handle ids, py::handle best_scores,
+                       py::handle best_ids, std::string label) {
+  const ConstView own(scores);
+  const auto own_ids = ConstView(ids).as<std::int64_t>();
+  const auto to_ids = View(best_ids).as<std::int64_t>();
+  const CallOptions options = options_for(std::move(label));
+  const auto select = [&]<Score T>(T) {
+    const auto to_scores = View(best_scores).as<T>();
+    return without_gil([&, own_scores = own.as<T>()] {
+      const std::size_t k = std::min(to_scores.size(), to_ids.size());
+      const auto best = top_k(group, own_scores, own_ids, k, options);
+      std::ranges::transform(best, to_scores.begin(), &Scored<T>::score);
+      std::ranges::transform(best, to_ids.begin(), &Scored<T>::id);
+      return best.size();
+    });
+  };
+  if (own.buffer().dtype == DType::float32) return select(float{});
+  return own.buffer().dtype == DType::float64 ? select(double{}) : select(std::int64_t{});
 }
 
 void bind(py::module_& module) {
@@ -57,7 +56,7 @@ void bind(py::module_& module) {
            [](const RowPlan& plan, py::handle to) { plan.own_places(View(to).as<std::int64_t>()); })
       .def("gather", move_rows<&RowPlan::gather>)
       .def("pass_back", move_rows<&RowPlan::pass_back>);
-  module.def("select_best", select_best);
+  module.def("top_k", select_top);
 }
 
 const Binder binder(&bind);

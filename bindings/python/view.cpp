@@ -2,12 +2,15 @@
 
 namespace instep::python {
 
-View::View(py::handle object) {
+template <class Byte>
+BasicView<Byte>::BasicView(py::handle object) {
   if (PyObject_CheckBuffer(object.ptr()) != 0) {
     owner_ = py::reinterpret_steal<py::object>(PyMemoryView_FromObject(object.ptr()));
     if (!owner_) throw py::error_already_set();
     const Py_buffer* const view = PyMemoryView_GET_BUFFER(owner_.ptr());
     if (PyBuffer_IsContiguous(view, 'C') == 0) throw py::value_error("an array is not contiguous");
+    if (!std::is_const_v<Byte> && view->readonly != 0)
+      throw py::value_error("an array is read-only");
     data_ = view->buf;
     count_ = static_cast<std::size_t>(view->len);
     return;
@@ -23,17 +26,15 @@ View::View(py::handle object) {
   shape_ = object.attr("shape").cast<std::vector<std::int64_t>>();
 }
 
-void View::require(DType dtype) const {
+template <class Byte>
+void BasicView<Byte>::require(DType dtype) const {
   if (dtype != dtype_) {
     throw py::type_error("expected a tensor of " + std::string(name_of(dtype)) + ", not of " +
                          std::string(name_of(dtype_)));
   }
 }
 
-std::vector<View> views_of(py::handle objects) {
-  std::vector<View> views;
-  for (const py::handle object : objects) views.emplace_back(object);
-  return views;
-}
+template class BasicView<std::byte>;
+template class BasicView<const std::byte>;
 
 }  // namespace instep::python

@@ -12,9 +12,10 @@ namespace instep {
 /// Replaces each of `tensors` by its mean over the ranks, in which this rank counts `weight`.
 ///
 /// The tensors may differ in type, and must not overlap. Sums are taken in float64, and integers
-/// round to the nearest. A bad weight, a NaN or a type without arithmetic is a
+/// round to the nearest. A bad weight, a NaN, an infinity or a type without arithmetic is a
 /// std::invalid_argument on its rank and a RemoteError on the others; if all weights are zero, it
-/// is a std::invalid_argument everywhere. These change nothing, and the group stays usable.
+/// is a std::invalid_argument everywhere. These change nothing, and the group stays usable. A rank
+/// of weight zero may hold any values.
 void average(Group& group, const std::vector<Buffer>& tensors, double weight,
              const CallOptions& options = std::source_location::current());
 

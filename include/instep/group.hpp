@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <source_location>
 #include <span>
@@ -11,11 +12,21 @@
 #include <vector>
 
 #include "instep/buffer.hpp"
+#include "instep/detail/function_ref.hpp"
 #include "instep/errors.hpp"
 #include "instep/options.hpp"
 #include "instep/work.hpp"
 
 namespace instep {
+
+class Group;
+
+namespace detail {
+/// Collective. Runs `allocate`, so that a lack of memory on one rank reaches all. `bytes` is about
+/// the most that any rank takes, and the same on all; little needs no communication.
+void allocate_together(Group& group, std::size_t bytes, FunctionRef<void()> allocate,
+                       const CallOptions& options);
+}  // namespace detail
 
 /// All ranks make the same collective calls in the same order. A Group is a handle: copies share
 /// one group, which this rank leaves when the last copy goes.
@@ -77,7 +88,8 @@ class Group {
   Work receive_async(Buffer data, int source, std::int64_t tag = 0,
                      const CallOptions& options = Here::current());
 
-  /// Gathers any number of values from each rank. Off the root the result is empty.
+  /// Gathers any number of values from each rank. Off the root the result is empty. If a rank
+  /// has no memory for it, that rank throws std::bad_alloc and the others a RemoteError.
   template <class T, std::size_t Extent>
   auto gather(std::span<T, Extent> input, int root, const CallOptions& options = Here::current()) {
     auto result = room_for<T>(input.size(), rank() == root, options);
@@ -99,12 +111,16 @@ class Group {
   template <class T>
   auto room_for(std::size_t count, bool wanted, const CallOptions& options) {
     std::vector<std::size_t> counts(static_cast<std::size_t>(size()));
-    all_gather(std::span(&count, 1), std::span(counts),
-               options.label.empty() ? options.with_label("an uneven gather") : options);
+    const CallOptions named =
+        options.label.empty() ? options.with_label("an uneven gather") : options;
+    all_gather(std::span(&count, 1), std::span(counts), named);
     std::vector<std::vector<std::remove_const_t<T>>> room;
-    if (wanted) {
+    const auto allocate = [&] {
+      if (!wanted) return;
       for (const std::size_t each : counts) room.emplace_back(each);
-    }
+    };
+    const std::size_t bytes = std::reduce(counts.begin(), counts.end()) * sizeof(T);
+    detail::allocate_together(*this, bytes, allocate, named);
     return room;
   }
 

@@ -47,7 +47,8 @@ std::vector<Scored<T>> top_k(Group& group, std::span<const T> scores,
 }  // namespace detail
 
 /// All ranks' rows, one after another, in rank order or by id. Off the root the result is empty.
-/// A rank with a bad argument throws std::invalid_argument, and the others a RemoteError.
+/// A rank with a bad argument throws std::invalid_argument, one without the memory
+/// std::bad_alloc, and the others a RemoteError.
 template <class T, std::size_t Extent>
 auto gather_rows(Group& group, std::span<T, Extent> rows, const RowOptions& how = {},
                  const CallOptions& options = std::source_location::current()) {

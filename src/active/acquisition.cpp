@@ -4,6 +4,8 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <map>
+#include <stdexcept>
 #include <vector>
 
 namespace instep::detail {
@@ -83,6 +85,38 @@ void logit_gradient(std::span<const double> logits, std::span<float> gradient) {
     gradient[i] = static_cast<float>(softmax.probability(logits[i]));
   }
   gradient[softmax.likeliest] = static_cast<float>(-softmax.others / softmax.total());
+}
+
+void score_uncertainty(const std::string& measure, std::span<const double> logits,
+                       std::size_t classes, std::span<double> scores) {
+  if (scores.empty()) return;
+  if (logits.empty() || logits.size() % scores.size() != 0) {
+    throw std::invalid_argument("there must be one row of logits for each sample");
+  }
+  const std::map<std::string, double (*)(std::span<const double>)> of_one_pass{
+      {"least_confidence", least_confidence}, {"margin", margin}, {"entropy", entropy}};
+  const auto score = measure == "bald" ? nullptr : of_one_pass.at(measure);
+  const std::size_t width = logits.size() / scores.size();
+  for (std::size_t i = 0; i < scores.size(); ++i) {
+    const auto row = logits.subspan(i * width, width);
+    scores[i] = score != nullptr ? score(row) : bald(row, classes);
+  }
+}
+
+void logit_gradients(std::span<const double> logits, std::size_t classes,
+                     std::span<float> gradients) {
+  if (classes == 0 || logits.size() % classes != 0 || gradients.size() != logits.size()) {
+    throw std::invalid_argument("logits and gradients must be rows of the same shape");
+  }
+  for (std::size_t first = 0; first < logits.size(); first += classes) {
+    logit_gradient(logits.subspan(first, classes), gradients.subspan(first, classes));
+  }
+}
+
+void score_randomly(const Draws& draws, std::span<const std::int64_t> ids,
+                    std::span<double> scores) {
+  if (ids.size() != scores.size()) throw std::invalid_argument("each id needs one score");
+  std::ranges::transform(ids, scores.begin(), [&](std::int64_t id) { return draws.uniform(id); });
 }
 
 }  // namespace instep::detail

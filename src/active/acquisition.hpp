@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 
 namespace instep::detail {
 
@@ -46,5 +47,16 @@ double bald(std::span<const double> logits, std::size_t classes);
 
 /// The cross-entropy's gradient by the logits, were the likeliest class the label.
 void logit_gradient(std::span<const double> logits, std::span<float> gradient);
+
+// These take a batch, with a row of logits for each sample.
+
+/// `measure` is the name of one of the scores above.
+void score_uncertainty(const std::string& measure, std::span<const double> logits,
+                       std::size_t classes, std::span<double> scores);
+void logit_gradients(std::span<const double> logits, std::size_t classes,
+                     std::span<float> gradients);
+
+void score_randomly(const Draws& draws, std::span<const std::int64_t> ids,
+                    std::span<double> scores);
 
 }  // namespace instep::detail

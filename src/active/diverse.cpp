@@ -6,6 +6,8 @@
 #include <limits>
 #include <stdexcept>
 
+#include "coordination/agree.hpp"
+
 namespace instep::detail {
 namespace {
 
@@ -59,12 +61,36 @@ Row row_of(Row rows, std::size_t width, std::size_t index) {
 /// depend on when its terms are taken, so the picks are those of the eager algorithm.
 class Picker {
  public:
-  Picker(Group& group, const Candidates& candidates, const CallOptions& options)
-      : group_(group), candidates_(candidates), options_(options), nearest_(candidates.ids.size()) {
-    if (candidates.width == 0 ||
-        candidates.rows.size() != candidates.ids.size() * candidates.width) {
-      throw std::invalid_argument("there must be one row, not empty, for each id");
+  /// Collective. Takes all the memory for `count` picks, and starts from all ranks' `centres`.
+  Picker(Group& group, const Candidates& candidates, Row centres, std::size_t count,
+         const CallOptions& options)
+      : group_(group), candidates_(candidates), options_(options) {
+    const std::size_t width = candidates.width;
+    const Outcome checks = attempt([&] {
+      if (width == 0 || candidates.rows.size() != candidates.ids.size() * width) {
+        throw std::invalid_argument("there must be one row, not empty, for each id");
+      }
+      if (centres.size() % width != 0) {
+        throw std::invalid_argument("the centres must be as wide as the candidates");
+      }
+      nearest_.resize(candidates.ids.size());
+    });
+    std::vector<std::size_t> lengths;
+    std::size_t length = 0;
+    std::size_t available = 0;
+    for (const auto [ids, numbers] :
+         agree(group, checks, {}, {candidates.ids.size(), centres.size()}, options)) {
+      available += ids;
+      length += lengths.emplace_back(numbers);
     }
+    const std::size_t picks = std::min(count, available);
+    const auto allocate = [&] {
+      picked_.reserve(picks);
+      centres_.reserve(length + (picks * width));
+      centres_.resize(length);
+    };
+    agree_on(group, allocate, options);
+    group.all_gather(centres, Blocks(std::span(centres_), lengths), options);
   }
 
   [[nodiscard]] Row candidate(std::size_t index) const {
@@ -74,15 +100,6 @@ class Picker {
     return row_of(centres_, candidates_.width, index);
   }
   [[nodiscard]] const std::vector<std::int64_t>& picked() const { return picked_; }
-
-  void add_centres(Row mine) {
-    if (mine.size() % candidates_.width != 0) {
-      throw std::invalid_argument("the centres must be as wide as the candidates");
-    }
-    for (const auto& rows : group_.all_gather(mine, options_)) {
-      centres_.insert(centres_.end(), rows.begin(), rows.end());
-    }
-  }
 
   /// Makes the group's worthiest candidate a centre; false if none is left.
   ///
@@ -149,8 +166,7 @@ class Picker {
 std::vector<std::int64_t> pick_coreset(Group& group, const Candidates& candidates,
                                        std::span<const float> centres, std::size_t count,
                                        const CallOptions& options) {
-  Picker picker(group, candidates, options);
-  picker.add_centres(centres);
+  Picker picker(group, candidates, centres, count, options);
   const auto worth = [](std::size_t, double distance, double) { return distance; };
   const auto distance = [&](std::size_t index, std::size_t centre) {
     return squared_distance(picker.candidate(index), picker.centre(centre));
@@ -164,17 +180,22 @@ std::vector<std::int64_t> pick_coreset(Group& group, const Candidates& candidate
 std::vector<std::int64_t> pick_badge(Group& group, const Candidates& candidates,
                                      std::size_t classes, std::size_t count, const Draws& draws,
                                      const CallOptions& options) {
-  if (classes >= candidates.width) throw std::invalid_argument("the rows hold no embedding");
-  Picker picker(group, candidates, options);
+  Picker picker(group, candidates, {}, count, options);
   // The inner product of two outer products is the product of their factors' inner products.
   const auto inner = [&](Row left, Row right) {
     return dot(left.first(classes), right.first(classes)) *
            dot(left.subspan(classes), right.subspan(classes));
   };
   const auto squared_length = [&](Row row) { return inner(row, row); };
-  std::vector<double> lengths(candidates.ids.size());
-  for (std::size_t i = 0; i < lengths.size(); ++i) lengths[i] = squared_length(picker.candidate(i));
+  std::vector<double> lengths;
   std::vector<double> centre_lengths;
+  const auto allocate = [&] {
+    if (classes >= candidates.width) throw std::invalid_argument("the rows hold no embedding");
+    lengths.resize(candidates.ids.size());
+    centre_lengths.reserve(picker.picked().capacity());
+  };
+  agree_on(group, allocate, options);
+  for (std::size_t i = 0; i < lengths.size(); ++i) lengths[i] = squared_length(picker.candidate(i));
   const auto distance = [&](std::size_t index, std::size_t centre) {
     const double shared = inner(picker.candidate(index), picker.centre(centre));
     return std::max(0.0, lengths[index] + centre_lengths[centre] - (2 * shared));

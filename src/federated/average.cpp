@@ -2,24 +2,20 @@
 
 #include <cmath>
 
-#include "coordination/segments.hpp"
+#include "coordination/values.hpp"
 #include "federated/flat.hpp"
 #include "group/core.hpp"
 
 namespace instep {
 namespace {
 
-/// What is wrong with this rank's arguments, if anything.
-std::string fault_of(const std::vector<Buffer>& tensors, double weight) {
+void check(const std::vector<Buffer>& tensors, double weight) {
   if (!std::isfinite(weight) || weight < 0) {
-    return "weight must be finite and not negative, but is " + std::to_string(weight);
+    throw std::invalid_argument("weight must be finite and not negative, but is " +
+                                std::to_string(weight));
   }
-  try {
-    const auto index = detail::flat::find_nan(tensors);
-    detail::flat::length(tensors);
-    return index && weight > 0 ? "tensor " + std::to_string(*index) + " holds NaN" : "";
-  } catch (const std::invalid_argument& error) {
-    return error.what();
+  if (const auto index = detail::flat::find_unfit(tensors, tensors.size()); index && weight > 0) {
+    throw std::invalid_argument("tensor " + std::to_string(*index) + " holds NaN or infinity");
   }
 }
 
@@ -59,37 +55,20 @@ std::string first_difference(std::string_view ours, std::string_view theirs, int
 
 void average(Group& group, const std::vector<Buffer>& tensors, double weight,
              const CallOptions& options) {
-  const detail::Route route{detail::Operation::all_gather, 0, options.with_label("average()")};
-  const std::string fault = fault_of(tensors, weight);
-  const double declared = fault.empty() ? weight : -1;
-  std::vector<double> weights(static_cast<std::size_t>(group.size()));
-  group.all_gather(std::span(&declared, 1), std::span(weights), route.options);
-  const std::vector<std::string> texts =
-      detail::move_bytes(group, route, {fault.empty() ? layout_of(tensors) : fault});
-  if (!fault.empty()) throw std::invalid_argument(fault);
-
-  double total = 0;
-  std::vector<int> failed;
-  std::vector<int> odd;
-  for (std::size_t rank = 0; rank < weights.size(); ++rank) {
-    if (weights[rank] < 0) failed.push_back(static_cast<int>(rank));
-    if (texts[rank] != texts[0]) odd.push_back(static_cast<int>(rank));
-    total += weights[rank];
-  }
-  const auto text_of = [&](int rank) { return texts[static_cast<std::size_t>(rank)]; };
-  if (!failed.empty()) {
-    throw RemoteError(
-        "rank " + std::to_string(failed[0]) + " failed in average(): " + text_of(failed[0]),
-        failed);
-  }
-  if (!odd.empty()) {
+  const CallOptions labelled = options.with_label("average()");
+  std::string layout;
+  const detail::Outcome checks = detail::attempt([&] {
+    check(tensors, weight);
+    layout = layout_of(tensors);
+  });
+  if (const auto odd = detail::differing(group, checks, layout, labelled); !odd.empty()) {
+    const auto all = detail::move_text(group, detail::Operation::all_gather, 0, layout, labelled);
     detail::Access::core(group).fail(
         {.kind = detail::Failure::Kind::mismatch,
-         .message = first_difference(texts[0], text_of(odd[0]), odd[0]),
+         .message = first_difference(all[0], all[static_cast<std::size_t>(odd[0])], odd[0]),
          .ranks = odd});
   }
-  if (total == 0) throw std::invalid_argument("every rank's weight is 0, so there is no average");
-  detail::flat::average(group, tensors, weight, total, route.options);
+  detail::flat::average(group, tensors, weight, labelled);
 }
 
 }  // namespace instep

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -184,8 +185,11 @@ std::optional<std::size_t> find_diverged(Tensors tensors, std::span<const double
   });
 }
 
-std::optional<std::size_t> find_nan(Tensors tensors) {
-  return find_not_finite(tensors, [](double value, std::size_t) { return std::isnan(value); });
+std::optional<std::size_t> find_unfit(Tensors tensors, std::size_t parameters) {
+  const std::size_t trained = length(tensors.first(parameters));
+  return find_not_finite(tensors, [&](double value, std::size_t place) {
+    return place < trained || std::isnan(value);
+  });
 }
 
 void blend(std::span<double> values, std::span<const double> target, double share) {
@@ -200,10 +204,28 @@ void blend(std::span<double> values, std::span<const double> target, double shar
   }
 }
 
-void average(Group& group, Tensors tensors, double weight, double total,
-             const CallOptions& options) {
+double total_weight(Group& group, const Outcome& outcome, double weight,
+                    const CallOptions& options) {
+  long double sum = 0;
+  for (const Sizes& each :
+       agree(group, outcome, {}, {std::bit_cast<std::uint64_t>(weight)}, options)) {
+    sum += std::bit_cast<double>(each[0]);
+  }
+  if (sum == 0) throw std::invalid_argument("every rank's weight is 0, so there is no average");
+  if (sum > std::numeric_limits<double>::max()) {
+    throw std::invalid_argument("the sum of the ranks' weights overflows");
+  }
+  return static_cast<double>(sum);
+}
+
+void average(Group& group, Tensors tensors, double weight, const CallOptions& options) {
   std::vector<Buffer> batch;
   std::vector<double> sum;
+  const Outcome reserved = attempt([&] {
+    batch.reserve(tensors.size() + (batch_length / tile) + 1);
+    sum.reserve(std::min(length(tensors), batch_length + tile));
+  });
+  const double total = total_weight(group, reserved, weight, options);
   std::size_t filled = 0;
   const auto finish_batch = [&] {
     sum.assign(std::exchange(filled, 0), 0.0);

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "instep/group.hpp"
+#include "coordination/agree.hpp"
 
 namespace instep::detail::flat {
 
@@ -31,14 +31,19 @@ void accumulate(Tensors tensors, double weight, std::span<double> sum);
 /// An empty `before` has none.
 std::optional<std::size_t> find_diverged(Tensors tensors, std::span<const double> before);
 
-std::optional<std::size_t> find_nan(Tensors tensors);
+/// The first tensor that must not go into an average: one with a NaN, or one of the first
+/// `parameters` with an infinity. The others are buffers, such as masks.
+std::optional<std::size_t> find_unfit(Tensors tensors, std::size_t parameters);
 
 /// Moves `values` the part `share`, above 0 and at most 1, of the way to `target`.
 void blend(std::span<double> values, std::span<const double> target, double share);
 
-/// The weighted mean over `group`, without any check: `total` is the sum of the ranks' weights.
-/// Its extra memory does not grow with the tensors.
-void average(Group& group, Tensors tensors, double weight, double total,
-             const CallOptions& options);
+/// Collective. The sum of the ranks' weights; std::invalid_argument on all if it is 0 or overflows.
+double total_weight(Group& group, const Outcome& outcome, double weight,
+                    const CallOptions& options);
+
+/// The weighted mean over `group`, of tensors that the caller has checked. Its extra memory does
+/// not grow with them. If it throws and the group is still usable, they are unchanged.
+void average(Group& group, Tensors tensors, double weight, const CallOptions& options);
 
 }  // namespace instep::detail::flat

@@ -67,13 +67,18 @@ bool PushSum::step(flat::Tensors model) {
 }
 
 void PushSum::finish(flat::Tensors model) {
+  Share closing;
+  const auto allocate = [&] {
+    closing = share_of(0);
+    for (Edges& edges : edges_) {
+      if (!edges.arrival) listen(edges);
+    }
+  };
+  agree_on(group_, allocate, options_);
   read_training(model, 1 / weight_);
-  const Share closing = share_of(0);
   std::vector<Work> sent;
-  for (Edges& edges : edges_) {
-    if (!edges.arrival) listen(edges);
-    sent.push_back(send(closing, edges.to));
-  }
+  sent.reserve(edges_.size());
+  for (const Edges& edges : edges_) sent.push_back(send(closing, edges.to));
   for (Edges& edges : edges_) {
     while (take(edges)) {
     }
@@ -83,10 +88,8 @@ void PushSum::finish(flat::Tensors model) {
   }
   for (const Work& work : sent) work.wait();
 
-  double total = weight_;  // The number of ranks, but for rounding.
-  group_.all_reduce(std::span(&total, 1), Op::sum, options_);
   const Buffer estimate{std::span(estimate_)};
-  flat::average(group_, {&estimate, 1}, weight_, total, options_);
+  flat::average(group_, {&estimate, 1}, weight_, options_);
   flat::write(estimate_, model);
   start_from(model);
 }

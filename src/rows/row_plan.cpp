@@ -1,11 +1,10 @@
 #include "rows/row_plan.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <numeric>
 
-#include "coordination/segments.hpp"
+#include "coordination/values.hpp"
 #include "diagnosis/words.hpp"
 #include "group/core.hpp"
 #include "rows/id_order.hpp"
@@ -50,17 +49,17 @@ struct RowPlan::Round {
   std::vector<std::span<const std::int64_t>> places;
 };
 
-RowPlan::RowPlan(Group group, const Request& request, CallOptions options)
+RowPlan::RowPlan(Group group, const Request& request, CallOptions options, const Outcome& checks,
+                 std::string_view terms)
     : group_(std::move(group)), root_(request.root), options_(std::move(options)) {
-  learn_shares(request);
-  const std::size_t total = shares_.back().first + shares_.back().count;
-  count_ = receives() ? total : 0;
+  learn_shares(agree(group_, checks, terms, {request.rows, request.ids ? 1U : 0U}, options_));
+  count_ = receives() ? total() : 0;
   std::string problem;
   if (by_id_) {
     problem = order_by(request.ids.value_or(std::span<const std::int64_t>()), request.expect);
-  } else if (request.expect && total != *request.expect) {
+  } else if (request.expect && total() != *request.expect) {
     problem = "expected " + std::to_string(*request.expect) + " rows, but the ranks have " +
-              std::to_string(total);
+              std::to_string(total());
   }
   if (!problem.empty()) throw std::invalid_argument(options_.label + " " + problem);
 }
@@ -69,11 +68,7 @@ const RowPlan::Slice& RowPlan::own_share() const {
   return shares_[static_cast<std::size_t>(group_.rank())];
 }
 
-void RowPlan::learn_shares(const Request& request) {
-  using Offer = std::array<std::size_t, 2>;
-  const Offer mine{request.rows, request.ids ? 1U : 0U};
-  std::vector<Offer> offers(static_cast<std::size_t>(group_.size()));
-  group_.all_gather(std::span(&mine, 1), std::span(offers), options_);
+void RowPlan::learn_shares(const std::vector<Sizes>& offers) {
   std::vector<int> with;
   std::vector<int> without;
   for (std::size_t first = 0; const auto& [rows, has_ids] : offers) {
@@ -92,19 +87,24 @@ void RowPlan::learn_shares(const Request& request) {
 
 std::string RowPlan::order_by(std::span<const std::int64_t> ids,
                               std::optional<std::size_t> expect) {
-  places_ = os::Scratch<std::int64_t>(count_);
-  // The places overwrite the ids, unless those may have to be named.
-  const os::Scratch<std::int64_t> kept(expect ? count_ : 0);
+  os::Scratch<std::int64_t> kept;  // The places overwrite the ids, unless those may be named.
+  const auto allocate = [&] {
+    places_ = os::Scratch<std::int64_t>(count_);
+    if (expect) kept = os::Scratch<std::int64_t>(count_);
+  };
+  allocate_together(group_, total() * sizeof(std::int64_t), allocate, options_);
   const std::span<std::int64_t> all = expect ? kept.span() : places_.span();
   join(ids, by_rank(Buffer(all), 1));
-  count_ = place_ids(all, places_.span());
-  if (!expect) return "";
-  std::string problem = receives() ? unexpected_ids(all, count_, *expect) : "";
-  if (!root_) return problem;
-  const Route route{Operation::broadcast, *root_, options_};
-  if (!receives()) return move_bytes(group_, route, {}).at(0);
-  move_bytes(group_, route, {problem});
-  return problem;
+
+  std::string problem;
+  const Outcome placed = attempt([&] {
+    count_ = place_ids(all, places_.span());
+    if (expect && receives()) problem = unexpected_ids(all, count_, *expect);
+  });
+  const auto lengths = agree(group_, placed, {}, {problem.size()}, options_);
+  if (!root_ || lengths[static_cast<std::size_t>(*root_)][0] == 0) return problem;
+  const auto told = move_text(group_, Operation::broadcast, *root_, problem, options_);
+  return receives() ? problem : told.at(0);
 }
 
 void RowPlan::own_places(std::span<std::int64_t> places) const {
@@ -152,7 +152,7 @@ void RowPlan::split(const std::vector<ConstBuffer>& blocks, Buffer own) {
 }
 
 template <class Step>
-void RowPlan::in_rounds(DType dtype, std::size_t width, Step step) const {
+void RowPlan::in_rounds(DType dtype, std::size_t width, Step step) {
   if (width == 0) return;
   const bool one_host = Access::core(group_).parts().hosts.size() == 1;
   const std::size_t bytes_per_rank =
@@ -164,9 +164,13 @@ void RowPlan::in_rounds(DType dtype, std::size_t width, Step step) const {
   std::size_t staged = 0;
   for (const Slice& share : shares_) {
     longest = std::max(longest, share.count);
-    staged += receives() ? std::min(share.count, stride) : 0;
+    staged += std::min(share.count, stride);
   }
-  const os::Scratch<std::byte> memory(staged * row_bytes);
+  os::Scratch<std::byte> memory;
+  const auto allocate = [&] {
+    if (receives()) memory = os::Scratch<std::byte>(staged * row_bytes);
+  };
+  allocate_together(group_, staged * row_bytes, allocate, options_);
   const Buffer stage(memory.span().data(), staged * width, dtype);
 
   for (std::size_t done = 0; done < longest; done += stride) {

@@ -6,12 +6,12 @@
 #include <span>
 #include <vector>
 
-#include "instep/group.hpp"
+#include "coordination/agree.hpp"
 #include "os/huge_pages.hpp"
 
 namespace instep::detail {
 
-/// Making and using one is collective. The caller has checked that the ranks' arguments agree.
+/// Making and using one is collective. A lack of memory on one rank reaches all.
 class RowPlan {
  public:
   struct Request {
@@ -21,9 +21,13 @@ class RowPlan {
     std::optional<std::size_t> expect;
   };
 
-  /// If `expect` is not met, every rank throws std::invalid_argument.
-  RowPlan(Group group, const Request& request, CallOptions options);
+  /// `checks` and `terms` are the caller's own, as for agree(). If `expect` is not met, every rank
+  /// throws std::invalid_argument.
+  RowPlan(Group group, const Request& request, CallOptions options, const Outcome& checks = {},
+          std::string_view terms = {});
 
+  /// All ranks' rows, repeats included.
+  [[nodiscard]] std::size_t total() const { return shares_.back().first + shares_.back().count; }
   /// The rows of the whole; 0 on a rank that does not receive it.
   [[nodiscard]] std::size_t count() const { return count_; }
 
@@ -45,7 +49,7 @@ class RowPlan {
 
   [[nodiscard]] bool receives() const { return !root_ || *root_ == group_.rank(); }
   [[nodiscard]] const Slice& own_share() const;
-  void learn_shares(const Request& request);
+  void learn_shares(const std::vector<Sizes>& offers);
   std::string order_by(std::span<const std::int64_t> ids, std::optional<std::size_t> expect);
   void check_sizes(ConstBuffer own, ConstBuffer whole, std::size_t width) const;
   template <class Byte>
@@ -54,7 +58,7 @@ class RowPlan {
   void join(ConstBuffer own, const std::vector<Buffer>& blocks);
   void split(const std::vector<ConstBuffer>& blocks, Buffer own);
   template <class Step>
-  void in_rounds(DType dtype, std::size_t width, Step step) const;
+  void in_rounds(DType dtype, std::size_t width, Step step);
 
   Group group_;
   std::optional<int> root_;

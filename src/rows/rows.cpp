@@ -2,43 +2,12 @@
 
 #include <algorithm>
 
-#include "coordination/segments.hpp"
+#include "coordination/agree.hpp"
 #include "rows/row_plan.hpp"
 #include "rows/selection.hpp"
 
 namespace instep::detail {
 namespace {
-
-/// Runs a rank's own checks. If they pass everywhere, the ranks' `terms` must be the same.
-template <class Check>
-void check_together(Group& group, const std::string& name, const std::string& terms,
-                    const CallOptions& options, Check check) {
-  std::exception_ptr error;
-  std::string reason;
-  try {
-    check();
-  } catch (const std::exception& thrown) {
-    error = std::current_exception();
-    reason = thrown.what();
-  }
-  const auto reasons = move_bytes(group, {Operation::all_gather, 0, options}, {reason});
-  if (error) std::rethrow_exception(error);
-  std::vector<int> failed;
-  for (std::size_t rank = 0; rank < reasons.size(); ++rank) {
-    if (reasons[rank].empty()) continue;
-    if (failed.empty()) reason = reasons[rank];
-    failed.push_back(static_cast<int>(rank));
-  }
-  if (!failed.empty()) {
-    throw RemoteError(
-        "rank " + std::to_string(failed.front()) + " failed in " + name + "(): " + reason, failed);
-  }
-  group.barrier(options.with_label(name + "(" + terms + ")"));
-}
-
-CallOptions named(const CallOptions& options, const std::string& name) {
-  return options.label.empty() ? options.with_label(name + "()") : options;
-}
 
 template <class T>
 std::string text_of(const std::optional<T>& number) {
@@ -69,10 +38,16 @@ void gather_rows(Group& group, ConstBuffer rows, std::size_t element_bytes, cons
   const std::size_t width = row_bytes / size_of(rows.dtype);
   const std::string terms = std::string(name_of(rows.dtype)) + "[*, " + std::to_string(width) +
                             "], root=" + text_of(how.root) + ", expect=" + text_of(how.expect);
-  check_together(group, "gather_rows", terms, labelled,
-                 [&] { check_rows(rows.bytes() / element_bytes, how, group.size()); });
-  RowPlan plan(group, {rows.bytes() / row_bytes, how.ids, how.root, how.expect}, labelled);
-  plan.gather(rows, room(plan.count() * row_bytes), width);
+  RowPlan::Request request{0, how.ids, how.root, how.expect};
+  const Outcome checks = attempt([&] {
+    check_rows(rows.bytes() / element_bytes, how, group.size());
+    request.rows = rows.bytes() / row_bytes;
+  });
+  RowPlan plan(group, request, labelled, checks, terms);
+  Buffer whole;
+  allocate_together(
+      group, plan.total() * row_bytes, [&] { whole = room(plan.count() * row_bytes); }, labelled);
+  plan.gather(rows, whole, width);
 }
 
 template <Score T>
@@ -80,18 +55,24 @@ std::vector<Scored<T>> top_k(Group& group, std::span<const T> scores,
                              std::span<const std::int64_t> ids, std::size_t k,
                              const CallOptions& options) {
   const CallOptions labelled = named(options, "top_k");
-  std::vector<Scored<T>> own;
-  check_together(group, "top_k", std::string(name_of(dtype_of<T>())) + ", k=" + std::to_string(k),
-                 labelled, [&] { own = select_best(scores, ids, k); });
-  std::vector<T> all_scores;
-  std::vector<std::int64_t> all_ids;
-  for (const auto& entries : group.all_gather(std::span(own), labelled)) {
-    for (const auto& [score, id] : entries) {
-      all_scores.push_back(score);
-      all_ids.push_back(id);
-    }
-  }
-  return select_best<T>(all_scores, all_ids, k);
+  const std::string terms = std::string(name_of(dtype_of<T>())) + ", k=" + std::to_string(k);
+  std::vector<Scored<T>> best;
+  const Outcome selected = attempt([&] { best = select_best(scores, ids, k); });
+  RowPlan plan(group, {best.size(), std::nullopt, std::nullopt, std::nullopt}, labelled, selected,
+               terms);
+  const std::size_t bytes = plan.total() * sizeof(Scored<T>);
+  std::vector<Scored<T>> all;
+  allocate_together(group, bytes, [&] { all.resize(plan.total()); }, labelled);
+  plan.gather(std::span(best), std::span(all), sizeof(Scored<T>));
+  const auto merge = [&] {
+    std::vector<T> all_scores(all.size());
+    std::vector<std::int64_t> all_ids(all.size());
+    std::ranges::transform(all, all_scores.begin(), &Scored<T>::score);
+    std::ranges::transform(all, all_ids.begin(), &Scored<T>::id);
+    best = select_best<T>(all_scores, all_ids, k);
+  };
+  allocate_together(group, bytes, merge, labelled);
+  return best;
 }
 
 template std::vector<Scored<float>> top_k(Group&, std::span<const float>,

@@ -66,6 +66,8 @@ TEST(Average, BadArgumentsChangeNothingAndLeaveTheGroupUsable) {
     };
     refused(-1, "not negative");
     refused(1, "tensor 0 holds NaN");
+    if (!first) values[1] = infinity;
+    refused(1, "tensor 0 holds NaN or infinity");
     EXPECT_THROW(average(group, std::span(values), 0), std::invalid_argument);
     EXPECT_THROW(average(group, {{values.data(), 1, DType::bytes}}, 1), std::invalid_argument);
     EXPECT_EQ(values[0], 1.0 + group.rank());

@@ -2,13 +2,11 @@
 
 #include <atomic>
 
-#include "coordination/counter.hpp"
 #include "ranks.hpp"
 
 namespace instep::test {
 namespace {
 
-using testing::Each;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
@@ -34,21 +32,6 @@ TEST(Once, PassesAFailureOnAndLeavesTheGroupUsable) {
     }
     EXPECT_EQ(once(group, [] { return 7; }), 7);
   });
-}
-
-TEST(WorkQueue, HandsOutEachItemOnceAlsoWhenItsCountersAreReused) {
-  for (const int hosts : {1, 2}) {
-    std::vector<std::atomic<int>> taken(50);
-    constexpr int queues = 70;
-    run_ranks(dealt(3, hosts), [&](Group& group) {
-      for (int round = 0; round < queues; ++round) {
-        detail::WorkQueue queue(group, std::ssize(taken), round % group.size(), {});
-        while (const auto item = queue.next()) ++taken[static_cast<std::size_t>(*item)];
-        group.barrier();
-      }
-    });
-    EXPECT_THAT(std::vector<int>(taken.begin(), taken.end()), Each(queues));
-  }
 }
 
 }  // namespace

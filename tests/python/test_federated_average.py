@@ -14,6 +14,7 @@ import instep
 from federated_kit import Numbers, add_one, assert_all_equal, assert_close, copy_of, network, train
 from harness import launch, run
 from instep import federated
+from instep._job.lookup import communicator_of
 
 
 def odd_model(rank):
@@ -161,8 +162,8 @@ def test_the_reduction_for_nccl_gives_the_same_mean_on_gloo():
         model = odd_model(instep.rank())
         del model.of_complex64
         before = copy_of(model)
-        state = federated._state.State(model)
-        federated._average._average_through_nccl(state, [1, 3][instep.rank()], 4, None)
+        comm, state = communicator_of(None), federated._state.State(model)
+        federated._average._average_through_nccl(comm, state, [1, 3][instep.rank()], None)
         return before, copy_of(model)
 
     before, after = zip(*run(job, 2, backend="gloo"), strict=True)

@@ -100,6 +100,36 @@ def test_arrays_arrive_as_writable_copies_without_a_graph():
     run(job, 2)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_view_of_a_tensor_subclass_arrives_as_a_small_copy_with_its_attributes():
+    corner = (torch.rand(300, 300, requires_grad=True) * 2).as_subclass(Tagged)[:2, :2]
+    corner.tag = {"scale": torch.ones(1)}
+    for copy in (instep.all_gather(corner)[0], instep.broadcast(corner)):
+        assert (type(copy), copy.tag, copy.requires_grad) == (Tagged, corner.tag, False)
+        assert torch.equal(copy, corner)
+        assert copy.untyped_storage().nbytes() == corner.nbytes
+
+
+def test_a_value_in_read_only_memory_is_never_written(tmp_path, hosts):
+    table = np.arange(1_300_000.0)
+    np.save(tmp_path / "table.npy", table)
+
+    def job():
+        mapped = np.load(tmp_path / "table.npy", mmap_mode="r")  # A write would be a segfault.
+        for copy in (
+            instep.broadcast(mapped, root=1),
+            instep.once(lambda: mapped, per="host"),
+            instep.scatter([mapped] * 3),
+            *instep.all_gather(mapped),
+        ):
+            assert np.array_equal(copy, mapped)
+
+    run(job, 3, hosts=hosts)
+
+
 def test_a_value_over_2_gib_moves_without_a_copy():
     size = (1 << 31) + 8
 
@@ -191,6 +221,32 @@ def test_combine(hosts):
         assert lonely == [[5, -10], [2.5, -5], [2, -6], [3, -4]]
 
 
+class Scores(list):
+    pass
+
+
+def test_combine_enters_any_mapping_or_sequence_and_keeps_each_ranks_order():
+    def job():
+        rank = instep.rank()
+        value = {"z": Scores([1, Point(2, ())]), "a": collections.UserDict(b=3), "none": {}}
+        ordered = collections.OrderedDict(reversed(value.items()))
+        return instep.combine([None, value, ordered][rank])
+
+    expected = {"z": Scores([2, Point(4, ())]), "a": {"b": 6}, "none": {}}
+    first, second, third = run(job, 3)
+    assert_same([first, second, third], [expected, expected, dict(reversed(expected.items()))])
+
+
+def test_ctrl_c_inside_once_ends_the_group():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    worker, other = launch(lambda: instep.once(interrupted), 2)
+    assert isinstance(worker.error, KeyboardInterrupt)
+    assert isinstance(other.error, instep.PeerLostError)
+    assert "KeyboardInterrupt in once()" in str(other.error)
+
+
 @pytest.mark.parametrize("backend", ["instep", "gloo"])
 def test_a_subgroup_involves_only_its_members_and_counts_within_itself(backend, hosts):
     def job():
@@ -202,6 +258,17 @@ def test_a_subgroup_involves_only_its_members_and_counts_within_itself(backend, 
         return instep.rank(group=group), instep.gather(dist.get_rank(), root=1, group=group)
 
     assert run(job, 3, backend=backend, hosts=hosts) == [None, (0, None), (1, [1, 2])]
+
+
+def test_a_small_gather_takes_three_collectives():
+    def job(gathers):
+        for _ in range(gathers):
+            instep.gather({"loss": 1.0})
+        instep.barrier() if instep.rank() else instep.gather(None)  # Its error counts the calls.
+
+    errors = [str(launch(job, 2, gathers)[0].error) for gathers in (1, 2)]
+    first, second = (int(error.split("at call ")[1].split()[0]) for error in errors)
+    assert second - first == 3
 
 
 def test_once_runs_once_per_job_or_host():

@@ -1,48 +1,67 @@
 """Sums, means and extremes of numbers and tensors, in whatever structure."""
 
-import functools
 import numbers
 import sys
-from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
 
 from instep._comm.communicator import Communicator
 from instep._job.lookup import Group, communicator_of
+from instep._support import checks
+from instep._torch import pytree
+from instep._torch.pytree import Path
 
 T = TypeVar("T")
-Path = tuple[Any, ...]
+_NAME = "combine"
 
 
 def combine(value: T, *, op: str = "sum", group: Group = None) -> T:
-    """The ranks' numbers or tensors, or dicts or lists of them, reduced by `op`; not in place.
+    """Reduces the ranks' numbers or tensors, on every rank; not in place. Collective.
 
-    A rank that passes None adds nothing, and does not count in a mean.
+    Args:
+        value: A number, tensor or NumPy array, or dicts, lists and tuples of them, with the same
+            keys, shapes and dtypes on every rank. None adds nothing, and does not count in a mean.
+        op: "sum", "mean", "min" or "max".
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        The same structure with the results. Tensors are on their own device, without a graph.
+        Integer and bool tensors sum in int64, and their mean is float64.
+
+    Raises:
+        TypeError, ValueError: `op` is unknown, or `value` holds something that it cannot reduce.
+        RemoteError: Another rank had such an error, or too little memory. The group stays usable.
+        MismatchError: The ranks differ in `op`, or in a key, shape or dtype.
     """
     comm = communicator_of(group)
     leaves: dict[Path, Any] = {}
-    with comm.agree("combine", op=op):
-        if op not in ("sum", "mean", "min", "max"):
-            raise ValueError(f'op must be "sum", "mean", "min" or "max", not {op!r}')
-        outline = None if value is None else _map(value, functools.partial(_note, leaves, op))
-    outlines = comm.all_gather("combine", outline)
-    givers = [rank for rank, each in enumerate(outlines) if each is not None]
-    if not givers:
-        return value
-    by_rank: dict[int, dict[Path, Any]] = {rank: {} for rank in givers}
-    for rank in givers:
-        _map(outlines[rank], by_rank[rank].setdefault)
-    _check_alike(comm, by_rank)
+    build: Any = None
 
-    results = {}
-    for path, first in by_rank[givers[0]].items():
-        if isinstance(first, _Array):
-            results[path] = _reduce_array(comm, first, leaves.get(path), op, len(givers))
-        else:
-            results[path] = _reduce_numbers([by_rank[rank][path] for rank in givers], op)
-    own = outlines[givers[0]] if value is None else value
-    return cast(T, _map(own, lambda path, _: results[path]))
+    def prepare() -> tuple[list[Any], int, str]:
+        nonlocal build
+        checks.choice("op", op, ("sum", "mean", "min", "max"))
+        outline = None
+        if value is not None:
+            given, build = pytree.flatten(value)
+            outline = {path: _note(leaves, op, path, leaf) for path, leaf in given.items()}
+        return [outline], 0, f"op={op!r}"
+
+    outlines = comm.exchange(_NAME, "all_gather", prepare)
+    by_rank = {rank: each for rank, each in enumerate(outlines) if each is not None}
+    if not by_rank:
+        return value
+    _check_alike(comm, by_rank)
+    giver, first = next(iter(by_rank.items()))
+    if len(by_rank) < comm.size:
+        structure = comm.broadcast(_NAME, build and build(dict.fromkeys(first, 0)), giver)
+        build = build or pytree.flatten(structure)[1]
+
+    arrays = {path: each for path, each in first.items() if isinstance(each, _Array)}
+    results = _reduce_arrays(comm, arrays, leaves, op, len(by_rank)) if arrays else {}
+    for path in first.keys() - arrays.keys():
+        results[path] = _reduce_numbers([outline[path] for outline in by_rank.values()], op)
+    return cast(T, build(results))
 
 
 class _Array:
@@ -55,17 +74,8 @@ class _Array:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
-def _map(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _map(item, change, (*path, key)) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        items = [_map(item, change, (*path, index)) for index, item in enumerate(value)]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    return change(path, value)
-
-
 def _name(path: Path) -> str:
-    return "value" + "".join(f"[{key!r}]" for key in path)
+    return f"value{pytree.subscripts(path)}"
 
 
 def _note(leaves: dict[Path, Any], op: str, path: Path, leaf: Any) -> Any:
@@ -123,21 +133,32 @@ def _neutral(dtype: torch.dtype, op: str) -> float:
     return torch.iinfo(dtype).max if op == "min" else torch.iinfo(dtype).min
 
 
-def _reduce_array(
-    comm: Communicator, like: _Array, own: torch.Tensor | None, op: str, givers: int
-) -> Any:
-    # Integers and booleans add up in int64, as in torch.sum, and their mean is float64.
-    dtype, whole = like.dtype, not (like.dtype.is_floating_point or like.dtype.is_complex)
-    if whole and op in ("sum", "mean"):
-        dtype = torch.int64
+def _reduce_arrays(
+    comm: Communicator, arrays: dict[Path, _Array], own: dict[Path, Any], op: str, givers: int
+) -> dict[Path, Any]:
+    with comm.agree(_NAME):
+        results = {path: _operand(like, own.get(path), op) for path, like in arrays.items()}
+    for path in arrays:
+        comm.core.all_reduce(results[path], "sum" if op == "mean" else op, f"{_NAME}()")
+    with comm.agree(_NAME):
+        for path, like in arrays.items():
+            result = results[path]
+            if op == "mean":
+                whole = _is_whole(like.dtype)
+                result = result.double() / givers if whole else (result / givers).to(like.dtype)
+            device = own[path].device if path in own else "cpu"
+            results[path] = result.numpy() if like.is_numpy else result.to(device)
+    return results
+
+
+def _is_whole(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def _operand(like: _Array, own: torch.Tensor | None, op: str) -> Any:
+    """Integers and booleans add up in int64, as in torch.sum."""
+    dtype = torch.int64 if _is_whole(like.dtype) and op in ("sum", "mean") else like.dtype
     working = torch.float32 if op == "mean" and dtype.itemsize == 2 else dtype
     if own is None:
-        result = torch.full(like.shape, _neutral(dtype, op), dtype=working, device="cpu")
-    else:
-        result = torch.empty(like.shape, dtype=working, device="cpu").copy_(own.detach())
-    comm.core.all_reduce(result, "sum" if op == "mean" else op, "combine()")
-    if op == "mean":
-        result = result.double() / givers if whole else (result / givers).to(dtype)
-    if like.is_numpy:
-        return result.numpy()
-    return result if own is None else result.to(own.device)
+        return torch.full(like.shape, _neutral(dtype, op), dtype=working, device="cpu")
+    return torch.empty(like.shape, dtype=working, device="cpu").copy_(own.detach())

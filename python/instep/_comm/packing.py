@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from instep._torch import objects
 
-class Packed(NamedTuple):
+
+class _Sent(NamedTuple):
+    value: Any
     header: bytes
-    """The pickle, then that of the arrays' types and shapes, then the second one's length."""
-    memory: list[Any]
-    """The arrays' contiguous bytes."""
     arrays: list[Any]
     converted: bool
     """Whether a tensor had to leave its device or its graph."""
@@ -33,7 +33,7 @@ class _Pickler(pickle.Pickler):
         self.converted = False
 
     def reducer_override(self, value: Any) -> Any:
-        # Subclasses and sparse tensors pickle as plain tensors plus more, and so come back here.
+        # Parameters and sparse tensors pickle as plain tensors plus more, and so come back here.
         numpy = sys.modules.get("numpy")
         if type(value) is torch.Tensor:
             if (
@@ -45,6 +45,8 @@ class _Pickler(pickle.Pickler):
                 return NotImplemented
             self.converted |= value.requires_grad or not value.is_cpu
             array = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        elif isinstance(value, torch.Tensor) and objects.pickles_its_storage(type(value)):
+            return objects.reduce_to_plain(value)
         elif numpy and type(value) in (numpy.ndarray, numpy.memmap):
             if value.dtype.hasobject or value.dtype.itemsize == 0:
                 return NotImplemented
@@ -67,34 +69,58 @@ class _Unpickler(pickle.Unpickler):
 _LENGTH_BYTES = 8
 
 
-def pack(value: Any) -> Packed:
-    file = io.BytesIO()
-    pickler = _Pickler(file)
-    pickler.dump(value)
-    arrays = pickler.arrays
-    layout = pickle.dumps([(a.dtype, tuple(a.shape)) for a in arrays]) if arrays else b""
-    file.write(layout + len(layout).to_bytes(_LENGTH_BYTES, "little"))
-    return Packed(
-        file.getvalue(), [_bytes_of(array) for array in arrays], arrays, pickler.converted
-    )
+class Codec:
+    """The callbacks of one move of values by the core. What arrives is then in `values`.
+
+    A header is the value's pickle, then that of its arrays' types and shapes, then the second
+    one's length. With `keeps_own`, a rank that sends gets its own value, without a copy.
+    """
+
+    def __init__(self, keeps_own: bool) -> None:
+        self._keeps_own = keeps_own
+        self._sent: _Sent | None = None
+        self._arrays: list[list[Any]] = []
+        self.values: list[Any] = []
+
+    def pack(self, value: Any) -> tuple[bytes, list[Any]]:
+        """The header, and the arrays' contiguous bytes."""
+        file = io.BytesIO()
+        pickler = _Pickler(file)
+        pickler.dump(value)
+        arrays = pickler.arrays
+        layout = pickle.dumps([(a.dtype, tuple(a.shape)) for a in arrays]) if arrays else b""
+        file.write(layout + len(layout).to_bytes(_LENGTH_BYTES, "little"))
+        header = file.getvalue()
+        if self._keeps_own:
+            self._sent = _Sent(value, header, arrays, pickler.converted)
+        return header, [_bytes_of(array) for array in arrays]
+
+    def allocate(self, headers: list[bytes]) -> list[list[Any]]:
+        """The bytes of empty arrays like those that were packed."""
+        self._arrays = [_empty_arrays(header) for header in headers]
+        return [[_bytes_of(array) for array in arrays] for arrays in self._arrays]
+
+    def unpack(self, headers: list[bytes]) -> None:
+        if sent := self._sent:
+            self.values = [_unpickled(sent.header, sent.arrays) if sent.converted else sent.value]
+        elif self._arrays:
+            self.values = list(map(_unpickled, headers, self._arrays))
+        else:
+            self.values = list(map(pickle.loads, headers))
 
 
-def allocate(header: bytes) -> tuple[list[Any], list[Any]]:
-    """Empty arrays like those of the packed value, and their bytes."""
+def _empty_arrays(header: bytes) -> list[Any]:
     length = int.from_bytes(header[-_LENGTH_BYTES:], "little")
     layout = pickle.loads(header[-_LENGTH_BYTES - length :]) if length else []
-    arrays = [
+    return [
         torch.empty(shape, dtype=dtype, device="cpu")
         if isinstance(dtype, torch.dtype)
         else sys.modules["numpy"].empty(shape, dtype)
         for dtype, shape in layout
     ]
-    return arrays, [_bytes_of(array) for array in arrays]
 
 
-def unpack(header: bytes, arrays: list[Any]) -> Any:
-    if not arrays:
-        return pickle.loads(header)
+def _unpickled(header: bytes, arrays: list[Any]) -> Any:
     unpickler = _Unpickler(io.BytesIO(header))
     unpickler.arrays = arrays
     return unpickler.load()

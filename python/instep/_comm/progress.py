@@ -1,15 +1,37 @@
 """One progress bar for the whole job, drawn by rank 0 and only on a terminal."""
 
+import contextlib
+import os
 import sys
 import threading
-import time
+from typing import Any
+
+from tqdm import tqdm
 
 from instep import _core
 from instep._comm.communicator import Communicator
 from instep._support.errors import Error
 
 _SECONDS_BETWEEN_DRAWS = 0.2
-_WIDTH = 30
+# Fills the line's last column, which the bar leaves free. Whatever any process prints next then
+# wraps to a line of its own, while the next drawing returns to the start of this one.
+_FILL_THE_LINE = "\r\x1b[9999C "
+
+
+class _Bar(tqdm):  # type: ignore[misc]
+    """Its settings are its own, so that they do not reach the user's bars."""
+
+    monitor_interval = 0  # That thread would outlive the bar, and delay the report of a deadlock.
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        shown = super().display(msg, pos)
+        if msg is None and not self.pos:
+            self.fp.write(_FILL_THE_LINE)
+            self.fp.flush()
+        return shown
+
+
+_Bar.set_lock(threading.RLock())  # tqdm's default would fix multiprocessing's start method.
 
 
 class Progress:
@@ -21,43 +43,49 @@ class Progress:
     def __init__(
         self, comm: Communicator, name: str, total: int | None, enabled: bool = True
     ) -> None:
-        draws = enabled and comm.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
         with comm.agree(name) as shown:
-            shown.flag = draws
+            shown.flag = self._draws = (
+                enabled and comm.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
+            )
         self._count = _core.Counter(comm.core, 0, f"{name}()") if shown.flag else None
         self._name, self._total = name, total
         self._stop = threading.Event()
-        self._drawer = threading.Thread(target=self._draw, daemon=True) if draws else None
 
     def __enter__(self) -> "Progress":
-        if self._drawer:
+        if self._draws:
+            columns = lines = 0  # Also what a new pseudo-terminal says.
+            with contextlib.suppress(OSError, AttributeError):  # A wrapper may have no file.
+                columns, lines = os.get_terminal_size(sys.stderr.fileno())
+            self._bar = _Bar(
+                desc=self._name,
+                total=self._total,
+                ncols=(columns or 80) - 1,
+                nrows=lines or 24,
+                leave=None,  # Not below a bar of the user's.
+                delay=_SECONDS_BETWEEN_DRAWS,  # Short work shows nothing.
+                mininterval=0,
+                miniters=0,
+                smoothing=0,
+            )
+            self._drawer = threading.Thread(target=self._draw, args=[self._count], daemon=True)
             self._drawer.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._drawer:
+        if self._draws:
             self._stop.set()
             self._drawer.join()
+            self._bar.close()
+        self._count = None
 
     def advance(self, count: int = 1) -> None:
         if self._count:
             self._count.add(count)
 
-    def _draw(self) -> None:
-        start, drawn, last = time.monotonic(), False, False
-        while self._count and not last:
-            last = self._stop.wait(_SECONDS_BETWEEN_DRAWS)
-            if last and not drawn:  # Short work shows nothing.
-                return
-            try:
-                line = self._line(self._count.add(0), time.monotonic() - start)
-            except Error:
-                return
-            print(f"\r{line}\x1b[K", end="\n" if last else "", file=sys.stderr, flush=True)
-            drawn = True
-
-    def _line(self, done: int, seconds: float) -> str:
-        if not self._total:
-            return f"{self._name} {done}, {seconds:.0f} s"
-        bar = ("#" * (_WIDTH * done // self._total))[:_WIDTH]
-        return f"{self._name} [{bar:<{_WIDTH}}] {done}/{self._total}, {seconds:.0f} s"
+    def _draw(self, count: _core.Counter) -> None:
+        """On a thread, since the others advance while rank 0 computes or waits."""
+        last = False
+        with contextlib.suppress(Error):
+            while not last:
+                last = self._stop.wait(_SECONDS_BETWEEN_DRAWS)
+                self._bar.update(count.add(0) - self._bar.n)

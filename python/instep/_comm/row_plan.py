@@ -1,18 +1,16 @@
 """Checks a rank's rows and ids, agrees on their type, and has the core put them in order."""
 
 import math
-import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from instep import _core
-from instep._comm.communicator import Communicator
-
-_LARGEST_COUNT = torch.iinfo(torch.int64).max
+from instep._comm.communicator import Agreement, Communicator
+from instep._support import checks
 
 
 class Share(NamedTuple):
@@ -36,16 +34,8 @@ class RowType(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}[{extents}]"
 
 
-def check_count(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if value < 0:
-        raise ValueError(f"{name} must not be negative, but is {value}")
-    return min(operator.index(value), _LARGEST_COUNT)
-
-
 def check_expect(expect: Any) -> int | None:
-    return None if expect is None else check_count(expect, "expect")
+    return None if expect is None else checks.count("expect", expect)
 
 
 def check_share(rows: Any, ids: Any, name: str = "rows") -> Share:
@@ -66,9 +56,7 @@ def _from_numpy(value: Any) -> Any:
 
 
 def check_rows(value: Any, name: str) -> Tensor:
-    rows = _from_numpy(value)
-    if not isinstance(rows, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(rows).__name__}")
+    rows = checks.instance(name, _from_numpy(value), Tensor, "a tensor")
     if rows.layout != torch.strided or rows.is_nested or rows.is_quantized or rows.is_meta:
         raise TypeError(f"{name} must be a dense tensor: not sparse, nested, quantized or meta")
     if rows.ndim == 0:
@@ -119,20 +107,13 @@ class _Offer(NamedTuple):
     device: str
 
 
-class RowPlan:
-    """The order of all ranks' rows. Making and using one is collective; `root=None` is every rank.
+class CommonType:
+    """The type of all ranks' rows. Making one is collective, and ends the group if they differ."""
 
-    The caller has checked the arguments, and that the ranks agree on `root` and `expect`.
-    """
-
-    def __init__(
-        self, comm: Communicator, name: str, share: Share, root: int | None, expect: int | None
-    ) -> None:
-        rows = share.rows
-        self._comm, self._name = comm, name
-        self._count = 0 if rows is None else len(rows)
-        own = None if rows is None else _Offer(self._count > 0, RowType.of(rows), rows.device.type)
-        offers = {rank: o for rank, o in enumerate(comm.all_gather(name, own)) if o is not None}
+    def __init__(self, comm: Communicator, name: str, rows: Tensor | None) -> None:
+        own = None if rows is None else _Offer(len(rows) > 0, RowType.of(rows), rows.device.type)
+        everyone = comm.all_gather(name, own) if comm.differing(name, own) else [own]
+        offers = {rank: offer for rank, offer in enumerate(everyone) if offer is not None}
         # An empty tensor, such as torch.tensor([]), has a say only if all are empty.
         filled = {rank: offer for rank, offer in offers.items() if offer.has_rows}
         require_alike(comm, name, {rank: offer.row_type for rank, offer in filled.items()})
@@ -142,23 +123,37 @@ class RowPlan:
         self.device = _own_device(like.device) if rows is None else rows.device
         self.has_rows = bool(filled)
         """Whether any rank has."""
+        self.all_on_cpu = all(offer.device == "cpu" for offer in offers.values())
+
+    def empty(self, count: int) -> Tensor:
+        return torch.empty(count, *self.row_type.shape, dtype=self.row_type.dtype, device="cpu")
+
+
+class RowPlan(CommonType):
+    """The order of all ranks' rows. Making and using one is collective; `root=None` is every rank.
+
+    The caller has checked the arguments, and that the ranks agree on `root` and `expect`.
+    """
+
+    def __init__(
+        self, comm: Communicator, name: str, share: Share, root: int | None, expect: int | None
+    ) -> None:
+        super().__init__(comm, name, share.rows)
+        self._comm, self._name = comm, name
+        self._count = 0 if share.rows is None else len(share.rows)
         self._width = math.prod(self.row_type.shape)
         self._core = _core.RowPlan(comm.core, self._count, share.ids, root, expect, f"{name}()")
 
+    def agree(self) -> Agreement:
+        return self._comm.agree(self._name)
+
     def gather(self, own: Tensor | None) -> Tensor:
         """The whole, from this rank's rows or others like them. Off the root it has no rows."""
-        with self._comm.agree(self._name):
-            source = self._empty(0) if own is None or not self._count else staged(own)
-            whole = self._empty(self._core.count)
-        self._core.gather(source, whole, self._width)
-        return whole.to(self.device)
+        return self._move(self._core.gather, own if self._count else None, self._core.count)
 
     def pass_back(self, whole: Tensor | None) -> Tensor:
         """For each of this rank's rows, the sum of the receivers' gradients; 0 if dropped."""
-        source = self._empty(0) if whole is None else staged(whole)
-        own = self._empty(self._count)
-        self._core.pass_back(source, own, self._width)
-        return own.to(self.device)
+        return self._move(self._core.pass_back, whole, self._count)
 
     def own_places(self) -> Tensor:
         """Local, on a receiver: where this rank's rows are in the whole; -1 if dropped."""
@@ -166,8 +161,16 @@ class RowPlan:
         self._core.own_places(places)
         return places
 
-    def _empty(self, count: int) -> Tensor:
-        return torch.empty(count, *self.row_type.shape, dtype=self.row_type.dtype, device="cpu")
+    def _move(
+        self, move: Callable[[Tensor, Tensor, int], None], rows: Tensor | None, count: int
+    ) -> Tensor:
+        with self.agree():
+            source, target = self.empty(0) if rows is None else staged(rows), self.empty(count)
+        move(source, target, self._width)
+        if self.all_on_cpu:
+            return target
+        with self.agree():
+            return target.to(self.device)
 
 
 def _own_device(kind: str) -> torch.device:

@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from instep._comm.communicator import Communicator
 from instep._comm.nccl import nccl_carries
 from instep._comm.row_plan import RowPlan, Share, check_expect, check_share, rank_list
 from instep._job.lookup import Group, communicator_of
@@ -20,29 +19,63 @@ def gather_rows(
     expect: int | None = None,
     group: Group = None,
 ) -> Tensor | None:
-    """All ranks' rows on `root`, in rank order or by id; None elsewhere.
+    """Joins all ranks' rows on the root, in rank order or by id. Collective.
 
-    An id that comes twice is kept once, from the lowest rank. `expect=N` demands ids 0 to N - 1.
+    Args:
+        rows: A dense tensor or NumPy array, with a row for each index of its first dimension. None
+            or zero rows add nothing. They must not require grad; `all_gather_rows` carries it.
+        ids: An integer for each row. The rows then come in id order, and an id that comes twice is
+            kept once, from the lowest rank.
+        root: The rank of `group` that gets the rows.
+        expect: N demands exactly the ids 0 to N - 1, or N rows if there are no ids.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        The rows on `root`, on the device of its own, and None elsewhere.
+
+    Raises:
+        TypeError, ValueError: An argument is bad; or, on every rank, `expect` is not met.
+        RemoteError: Another rank had a bad argument, or too little memory. The group stays usable.
+        MismatchError: The ranks differ in dtype, trailing shape, `root` or `expect`, or only some
+            pass ids.
     """
     comm = communicator_of(group)
     with comm.agree("gather_rows") as call:
-        call.terms["root"] = root = comm.check_rank(root)
+        call.terms["root"] = root = comm.check_root(root)
         share, call.terms["expect"] = check_share(rows, ids), check_expect(expect)
         if _needs_gradient(share):
             raise ValueError(
                 "gather_rows() would cut these rows off from their gradient. all_gather_rows() "
                 "and global_step() carry it; if none is wanted, pass rows.detach()"
             )
-    return _gather(comm, "gather_rows", share, root, call.terms["expect"])
+    whole = RowPlan(comm, "gather_rows", share, root, call.terms["expect"]).gather(share.rows)
+    return whole if comm.rank == root else None
 
 
 def all_gather_rows(
     rows: Tensor | None, ids: Any = None, *, expect: int | None = None, group: Group = None
 ) -> Tensor:
-    """Like `gather_rows`, on every rank and differentiable: every rank calls `backward()`.
+    """Joins all ranks' rows on every rank, differentiably. Collective, and so is its backward pass.
 
     The rows get the gradient of the sum of the ranks' losses, which DDP's average turns into that
     of their mean.
+
+    Args:
+        rows: A dense tensor or NumPy array, with a row for each index of its first dimension. None
+            or zero rows add nothing. If any rank's rows require grad, all ranks' must.
+        ids: An integer for each row. The rows then come in id order, and an id that comes twice is
+            kept once, from the lowest rank.
+        expect: N demands exactly the ids 0 to N - 1, or N rows if there are no ids.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        All rows, on the device of this rank's own.
+
+    Raises:
+        TypeError, ValueError: An argument is bad; or, on every rank, `expect` is not met or only
+            some ranks' rows require grad.
+        RemoteError: Another rank had a bad argument, or too little memory. The group stays usable.
+        MismatchError: The ranks differ in dtype, trailing shape or `expect`, or only some pass ids.
     """
     comm, name = communicator_of(group), "all_gather_rows"
     with comm.agree(name) as call:
@@ -62,29 +95,6 @@ def all_gather_rows(
     return cast(Tensor, _Gather.apply(share.rows, _Transposable(plan, group, all(nccl))))
 
 
-def collect_rows(
-    comm: Communicator,
-    name: str,
-    rows: Tensor | None,
-    ids: Any = None,
-    *,
-    root: int | None = 0,
-    expect: int | None = None,
-) -> Tensor | None:
-    """`gather_rows` inside the public call `name`. `root=None` is every rank; no gradient flows."""
-    with comm.agree(name) as call:
-        call.terms["root"] = root = None if root is None else comm.check_rank(root)
-        share, call.terms["expect"] = check_share(rows, ids), check_expect(expect)
-    return _gather(comm, name, share, root, call.terms["expect"])
-
-
-def _gather(
-    comm: Communicator, name: str, share: Share, root: int | None, expect: int | None
-) -> Tensor | None:
-    whole = RowPlan(comm, name, share, root, expect).gather(share.rows)
-    return whole if root in (None, comm.rank) else None
-
-
 def _needs_gradient(share: Share) -> bool:
     return share.rows is not None and share.rows.requires_grad and torch.is_grad_enabled()
 
@@ -98,11 +108,13 @@ class _Transposable:
     def transposed(self, whole: Tensor) -> Tensor:
         if not self._nccl:
             return self.plan.pass_back(whole)
-        # The last row stays zero, and is the one that a dropped row's place of -1 picks.
-        padded = whole.new_zeros(len(whole) + 1, *whole.shape[1:])
-        padded[:-1] = whole
+        with self.plan.agree():
+            # The last row stays zero, and is the one that a dropped row's place of -1 picks.
+            padded = whole.new_zeros(len(whole) + 1, *whole.shape[1:])
+            padded[:-1] = whole
         dist.all_reduce(padded, group=self._group)
-        return padded[self.plan.own_places().to(whole.device)]
+        with self.plan.agree():
+            return padded[self.plan.own_places().to(whole.device)]
 
 
 class _Gather(torch.autograd.Function):

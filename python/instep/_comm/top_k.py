@@ -7,16 +7,30 @@ from torch import Tensor
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._comm.row_plan import RowPlan, Share, check_count, check_share, staged
+from instep._comm.row_plan import CommonType, Share, check_share, staged
 from instep._job.lookup import Group, communicator_of
+from instep._support import checks
 
 _SIGN_BIT = torch.iinfo(torch.int64).min
 
 
 def top_k(scores: Tensor | None, ids: Any, k: int, *, group: Group = None) -> tuple[Tensor, Tensor]:
-    """The `k` highest scores of all ranks and their ids: highest first, ties to the lower id.
+    """Finds the `k` highest scores of all ranks, on every rank. Collective.
 
-    An id counts once, with its highest score. NaN is refused.
+    Args:
+        scores: This rank's scores: a tensor or array of one dimension and a real dtype, or None.
+        ids: An integer for each score. An id counts once, with its highest score.
+        k: How many to find. If there are fewer ids, all are returned.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        The scores, in their own dtype and without a graph, and their int64 ids: highest first,
+        ties to the lower id.
+
+    Raises:
+        TypeError, ValueError: An argument is bad, or a score is NaN.
+        RemoteError: Another rank had such an error, or too little memory. The group stays usable.
+        MismatchError: The ranks differ in `k`, or in the dtype of their scores.
     """
     return select_top(communicator_of(group), "top_k", scores, ids, k)
 
@@ -26,37 +40,40 @@ def select_top(
 ) -> tuple[Tensor, Tensor]:
     """`top_k` inside the public call `name`."""
     with comm.agree(name) as call:
-        call.terms["k"] = k = check_count(k, "k")
-        own_scores, own_ids = _own_best(check_share(scores, ids, "scores"), k)
-    plan = RowPlan(comm, name, Share(own_scores, None), None, None)
-    all_scores = plan.gather(own_scores)
-    all_ids = RowPlan(comm, name, Share(own_ids, None), None, None).gather(own_ids)
-    best_scores, best_ids = _best(all_scores, all_ids.long(), k)
-    return best_scores, best_ids.to(ids.device if isinstance(ids, Tensor) else plan.device)
+        call.terms["k"] = k = checks.count("k", k)
+        own, own_ids = _checked(check_share(scores, ids, "scores"))
+        call.count = min(k, len(own_ids))
+    common = CommonType(comm, name, own)
+    dtype = common.row_type.dtype
+    with comm.agree(name):
+        wide = _widened(common.empty(0) if own is None or not len(own) else own)
+        best, best_ids = wide.new_empty(min(k, call.count)), own_ids.new_empty(min(k, call.count))
+    count = _core.top_k(comm.core, wide, own_ids, best, best_ids, f"{name}()")
+    with comm.agree(name):
+        best = (best ^ _SIGN_BIT).view(dtype) if dtype == torch.uint64 else best
+        ids_device = ids.device if isinstance(ids, Tensor) else common.device
+        return best[:count].to(common.device, dtype), best_ids[:count].to(ids_device)
 
 
-def _own_best(share: Share, k: int) -> Share:
+def _checked(share: Share) -> tuple[Tensor | None, Tensor]:
     scores, ids = share
     if scores is None or len(scores) == 0:
-        return Share(None if scores is None else scores.detach().flatten(), None)
+        no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
+        return None if scores is None else scores.detach().flatten(), no_ids
     if scores.ndim != 1:
         raise ValueError(f"scores must have one dimension, but have shape {list(scores.shape)}")
     if scores.is_complex():
         raise TypeError(f"scores must be real, not {scores.dtype}")
     if ids is None:
         raise TypeError("ids must be a tensor or a list of integers, not None")
-    return Share(*_best(scores, ids, k))
+    return scores, ids
 
 
-def _best(scores: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Compares in float32, float64 or int64, whichever holds every score exactly."""
-    wide = staged(scores)
+def _widened(scores: Tensor) -> Tensor:
+    """In float32, float64 or int64, whichever keeps the order of every score exactly."""
+    plain = staged(scores)
     if scores.dtype == torch.uint64:
-        wide = wide.view(torch.int64) ^ _SIGN_BIT
-    elif scores.dtype != torch.float64:
-        wide = wide.float() if scores.is_floating_point() else wide.long()
-    best, best_ids = wide.new_empty(min(k, len(ids))), ids.new_empty(min(k, len(ids)))
-    count = _core.select_best(wide, ids, best, best_ids)
-    if scores.dtype == torch.uint64:
-        best = (best ^ _SIGN_BIT).view(torch.uint64)
-    return best[:count].to(scores), best_ids[:count]
+        return plain.view(torch.int64) ^ _SIGN_BIT
+    if scores.dtype == torch.float64:
+        return plain
+    return plain.float() if scores.is_floating_point() else plain.long()

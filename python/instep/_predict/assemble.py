@@ -1,19 +1,24 @@
 """Puts volumes together on one rank from the pieces that all ranks compute."""
 
+import collections
 import contextlib
+import functools
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
+from instep import _core
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
+from instep._comm.row_plan import staged
 from instep._job.lookup import Group, communicator_of
-from instep._predict import pieces as _pieces
-from instep._predict.pieces import DONE, END, FAILED, NAME, STOP, Channel, Inbox, Label, Sender
+from instep._predict.pieces import Label, checked_piece
 from instep._predict.volumes import BadPieces, Volumes, checked_sizes
 from instep._support.errors import Error, PeerLostError
 
+_NAME = "assemble"
 _NO_MORE = object()
 
 
@@ -25,21 +30,43 @@ def assemble(
     progress: bool = True,
     group: Group = None,
 ) -> Iterator[tuple[Any, Tensor]]:
-    """Yields on `root` each key's `(key, index, tensor or array)` pieces, stacked by index.
+    """Stacks the pieces that all ranks compute into volumes, on the root. Collective.
 
-    The other ranks run the same loop, and are yielded nothing. With `sizes[key]`, the count of
-    pieces, a volume is yielded as soon as it is whole.
+    Every rank loops over the result. Neither `pieces` nor the loop's body makes collective calls.
+    If the root leaves its loop early, the other ranks' loops end too.
+
+    Args:
+        pieces: This rank's `(key, index, tensor or array)`, in any order, or None. A key is any
+            hashable value that pickles. A repeated piece is kept once.
+        sizes: Each key's count of pieces, as a dict, or a list for the keys 0, 1, 2 and so on.
+            With it a volume is yielded as soon as it is whole; without, at the end in key order.
+        root: The rank of `group` that gets the volumes.
+        progress: Whether to show a bar on a terminal.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        An iterator of `(key, volume)` on the root, with the key's pieces stacked by index in CPU
+        memory. On the other ranks it yields nothing.
+
+    Raises:
+        ValueError: On every rank, if a piece is missing, or does not fit `sizes` or the other
+            pieces of its key.
+        RemoteError: Another rank's `pieces` raised or gave a malformed piece, or it had too little
+            memory. That rank gets its own exception, and the group stays usable.
     """
     comm = communicator_of(group)
-    with comm.agree(NAME) as call:
-        call.terms["root"] = root = comm.check_rank(root)
+    tags = comm.new_tag(), comm.new_tag(), comm.new_tag()
+    with comm.agree(_NAME) as call:
+        call.terms["root"] = root = comm.check_root(root)
         own = iter(() if pieces is None else pieces)
         counts = None if sizes is None else checked_sizes(sizes)
-    channel = Channel(comm, root)
-    bar = Progress(comm, NAME, sum(counts.values()) if counts else None, progress)
-    if comm.rank == root:
-        return _Root(channel, own, Volumes(comm.size, counts), bar).run()
-    return _send(channel, own, bar)
+        if comm.rank == root:
+            receiver = _core.StreamReceiver(comm.core, root, tags, f"{_NAME}()")
+            run = _Root(comm, receiver, own, Volumes(comm.size, counts)).run
+        else:
+            sender = _core.StreamSender(comm.core, root, tags, f"{_NAME}()")
+            run = functools.partial(_send, comm, root, sender, own)
+    return run(Progress(comm, _NAME, sum(counts.values()) if counts else None, progress))
 
 
 @contextlib.contextmanager
@@ -54,11 +81,12 @@ def _ending_the_group_on_error(comm: Communicator) -> Iterator[None]:
         try:
             if isinstance(error, PeerLostError):
                 # A collective blames the rank that was lost first, not those who followed it.
-                comm.core.vote(f"{NAME}()", False, "", False)
+                with comm.agree(_NAME):
+                    pass
         except Error as first:
             cause = first
         finally:
-            comm.abandon(f"left {NAME}() with {type(error).__name__}")
+            comm.abandon(f"left {_NAME}() with {type(error).__name__}")
         if cause is error:
             raise
         raise cause from None
@@ -66,28 +94,31 @@ def _ending_the_group_on_error(comm: Communicator) -> Iterator[None]:
 
 def _conclude(comm: Communicator, root: int, failure: Exception | None) -> None:
     """Raises on all ranks, or on none."""
-    with comm.agree(NAME):
-        if failure is not None and not isinstance(failure, BadPieces):
+    with comm.agree(_NAME) as bad:
+        bad.flag = isinstance(failure, BadPieces)
+        if failure is not None and not bad.flag:
             raise failure
-    if problem := comm.broadcast(NAME, failure and str(failure), root):
-        raise ValueError(problem)
+    if bad.flag:
+        raise ValueError(comm.broadcast(_NAME, str(failure), root))
 
 
-def _send(channel: Channel, own: Iterator[Any], bar: Progress) -> Iterator[tuple[Any, Tensor]]:
-    sender, failure = Sender(channel), None
+def _send(
+    comm: Communicator, root: int, sender: _core.StreamSender, own: Iterator[Any], bar: Progress
+) -> Iterator[tuple[Any, Tensor]]:
+    failure = None
     with bar:
-        with _ending_the_group_on_error(channel.comm):
-            while not sender.stopped:
+        with _ending_the_group_on_error(comm):
+            while sender.wait_for_room():
                 try:
                     if (piece := next(own, _NO_MORE)) is _NO_MORE:
                         break
-                    parcel = _pieces.parcel_of(piece)
+                    label, data = checked_piece(piece)
+                    sender.send(pickle.dumps(tuple(label)), staged(data))
                 except Exception as error:
                     failure = error
                     break
-                sender.send(*parcel)
-            sender.finish(DONE if failure is None else FAILED)
-        _conclude(channel.comm, channel.root, failure)
+            sender.finish(failure is not None)
+        _conclude(comm, root, failure)
     yield from ()
 
 
@@ -95,21 +126,27 @@ class _Root:
     """Takes turns between its own pieces and those that have arrived."""
 
     def __init__(
-        self, channel: Channel, own: Iterator[Any], volumes: Volumes, bar: Progress
+        self,
+        comm: Communicator,
+        receiver: _core.StreamReceiver,
+        own: Iterator[Any],
+        volumes: Volumes,
     ) -> None:
-        self._channel, self._volumes, self._bar = channel, volumes, bar
+        self._comm, self._receiver, self._volumes = comm, receiver, volumes
         self._own: Iterator[Any] | None = own
         self._held: tuple[Label, Tensor] | None = None
-        self._inboxes = {rank: Inbox(channel, rank) for rank in channel.others}
+        # The labels of each unfinished rank's pieces that are yet to be taken. None ends them.
+        self._waiting: dict[int, collections.deque[Label | None]] = {
+            rank: collections.deque() for rank in range(comm.size) if rank != comm.rank
+        }
         self._failure: Exception | None = None
         self._stopping = False
 
-    def run(self) -> Iterator[tuple[Any, Tensor]]:
-        comm = self._channel.comm
-        with self._bar:
+    def run(self, bar: Progress) -> Iterator[tuple[Any, Tensor]]:
+        with bar:
             try:
-                with _ending_the_group_on_error(comm):
-                    yield from self._collect()
+                with _ending_the_group_on_error(self._comm):
+                    yield from self._collect(bar)
             except GeneratorExit:
                 # Only the root has a loop body that can break, so it takes the others along.
                 # Nobody could catch an error here; the group's next call reports a lost rank.
@@ -117,40 +154,49 @@ class _Root:
                     self._end()
                 raise
             self._end()
-        for key in self._volumes.loose_keys():
-            yield key, self._volumes.stack(key)
+        yield from self._volumes.stack_the_rest()
 
-    def _collect(self) -> Iterator[tuple[Any, Tensor]]:
-        volumes, unfinished, shown = self._volumes, list(self._inboxes.values()), 0
-        idle_turns = 0
-        while (unfinished or self._own is not None) and not self._stopping:
+    def _collect(self, bar: Progress) -> Iterator[tuple[Any, Tensor]]:
+        volumes, shown, idle_turns = self._volumes, 0, 0
+        while (self._waiting or self._own is not None) and not self._stopping:
             # A turn in which a rank was held may have freed another, so look twice.
             self._read_labels(block=idle_turns > 1)
             idle_turns += 1
-            for inbox in unfinished[:]:
-                while inbox.waiting and self._offer(inbox.rank, inbox.waiting[0], inbox.take):
+            for rank in list(self._waiting):
+                while self._take_from(rank):
                     idle_turns = 0
                     while volumes.whole:
                         yield volumes.whole.pop()
-                if inbox.outcome is not None and not inbox.waiting:
-                    idle_turns = 0
-                    unfinished.remove(inbox)
-                    volumes.finish(inbox.rank)
             if self._own is not None and not self._stopping and self._take_own(self._own):
                 idle_turns = 0
                 while volumes.whole:
                     yield volumes.whole.pop()
-            self._bar.advance(volumes.taken - shown)
+            bar.advance(volumes.taken - shown)
             shown = volumes.taken
         if not self._stopping:
             with self._noting_failure():
                 volumes.require_no_gaps()
+                volumes.allocate_the_rest()
 
     def _read_labels(self, block: bool) -> None:
-        while found := self._channel.poll(self._channel.labels, block):
-            inbox, block = self._inboxes[found[0]], False
-            inbox.announce(found[1])
-            self._stopping |= inbox.outcome == FAILED
+        while arrival := self._receiver.poll(block):
+            (rank, label, failed), block = arrival, False
+            self._stopping |= failed
+            with self._noting_failure():
+                self._waiting[rank].append(None if label is None else Label(*pickle.loads(label)))
+
+    def _take_from(self, rank: int) -> bool:
+        """Whether anything has changed."""
+        if not (labels := self._waiting.get(rank)):
+            return False
+        if labels[0] is None:
+            del self._waiting[rank]
+            self._volumes.finish(rank)
+        elif self._offer(rank, labels[0], functools.partial(self._receiver.take, rank)):
+            labels.popleft()
+        else:
+            return False
+        return True
 
     def _take_own(self, own: Iterator[Any]) -> bool:
         """Whether anything has changed."""
@@ -158,13 +204,13 @@ class _Root:
             with self._noting_failure():
                 if (piece := next(own, _NO_MORE)) is _NO_MORE:
                     self._own = None
-                    self._volumes.finish(self._channel.root)
+                    self._volumes.finish(self._comm.rank)
                 else:
-                    self._held = _pieces.checked(piece)
+                    self._held = checked_piece(piece)
         if self._held is None:
             return True
         label, data = self._held
-        if self._offer(self._channel.root, label, lambda room: room is None or room.copy_(data)):
+        if self._offer(self._comm.rank, label, lambda room: room is None or room.copy_(data)):
             self._held = None
         return self._held is None
 
@@ -185,16 +231,6 @@ class _Root:
             self._failure, self._stopping = error, True
 
     def _end(self) -> None:
-        """Leaves no message behind, so that the group stays usable."""
-        with _ending_the_group_on_error(self._channel.comm):
-            for inbox in self._inboxes.values():
-                if inbox.outcome is None:
-                    inbox.reply(STOP)
-            for inbox in self._inboxes.values():
-                while inbox.outcome is None:
-                    self._read_labels(block=True)
-                while inbox.waiting:
-                    inbox.take(None)
-            for inbox in self._inboxes.values():
-                inbox.reply(END)
-        _conclude(self._channel.comm, self._channel.root, self._failure)
+        with _ending_the_group_on_error(self._comm):
+            self._receiver.close()
+        _conclude(self._comm, self._comm.rank, self._failure)

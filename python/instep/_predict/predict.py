@@ -16,7 +16,8 @@ from instep._comm.progress import Progress
 from instep._comm.watch import Watch
 from instep._data import sampling
 from instep._job.lookup import Group, communicator_of
-from instep._predict import outputs as _outputs
+from instep._predict import outputs
+from instep._support import checks
 
 
 def predict(
@@ -31,20 +32,41 @@ def predict(
     group: Group = None,
     **data_loader_args: Any,
 ) -> Any:
-    """`fn(batch)` for the whole dataset, in its order, in CPU memory on `root` (None: all ranks).
+    """Runs `fn` on each sample of a dataset once, spread over the ranks. Collective.
 
-    `fn` returns a tensor, a list with an item per sample, or a dict or tuple of those. `model` is
-    the module that it calls.
+    Args:
+        fn: Called on each batch, without gradients. It returns a tensor, an array, a list with an
+            item per sample, or a dict or tuple of those. It makes no collective calls.
+        dataset: A dataset with a length, the same on every rank.
+        batch_size: The most samples in one call of `fn`.
+        model: The module that `fn` calls; a module passed as `fn` is its own. It gets rank 0's
+            buffers, and a DDP wrapper in it does not communicate.
+        root: The rank of `group` that gets the outputs, or None for all.
+        eval: Whether `model` runs in eval mode. Its mode is restored afterwards.
+        progress: Whether to show a bar on a terminal.
+        group: A torch process group; by default all ranks.
+        **data_loader_args: For torch's DataLoader, such as `num_workers` or `collate_fn`.
+
+    Returns:
+        On `root` the outputs in dataset order, with the structure of `fn`'s, in CPU memory. None
+        on the other ranks.
+
+    Raises:
+        TypeError, ValueError: An argument or an output is bad; or, on every rank, the outputs
+            differ in dtype or trailing shape.
+        RemoteError: Another rank had such an error or too little memory, or its `fn` or dataset
+            raised. The ranks stop early, and the group stays usable.
+        MismatchError: The ranks differ in the dataset's length, `root`, `eval` or the buffers.
     """
     comm = communicator_of(group)
     with comm.agree("predict") as call:
-        call.terms["root"] = root = None if root is None else comm.check_rank(root)
+        call.terms["root"] = root = None if root is None else comm.check_root(root)
     batches: list[Any] = []
     first_with_layout: dict[str, int] = {}
 
     def keep(ids: Tensor, output: Any) -> None:
-        batches.append(_outputs.kept(output, len(ids)))
-        first_with_layout.setdefault(_outputs.layout(batches[-1]), int(ids[0]))
+        batches.append(outputs.kept(output, len(ids)))
+        first_with_layout.setdefault(outputs.layout(batches[-1]), int(ids[0]))
 
     data_loader_args.update(batch_size=batch_size, model=model, eval=eval)
     predict_share(comm, "predict", fn, dataset, None, keep, progress=progress, **data_loader_args)
@@ -53,11 +75,11 @@ def predict(
         # Shares are consecutive runs of the dataset, so rank order is dataset order.
         operation = "all_gather" if root is None else "gather"
         with comm.agree("predict"):
-            batches = [_outputs.joined(batches)] if batches else []
+            batches = [outputs.joined(batches)] if batches else []
         batches = list(itertools.chain(*comm.move("predict", operation, root or 0, [batches])))
     with comm.agree("predict"):
-        outputs = _outputs.joined(batches) if batches else torch.empty(0, device="cpu")
-    return outputs if root in (None, comm.rank) else None
+        whole = outputs.joined(batches) if batches else torch.empty(0, device="cpu")
+    return whole if root in (None, comm.rank) else None
 
 
 def predict_share(
@@ -82,17 +104,16 @@ def predict_share(
     error in `consume` is shared like one in `fn`. `name` is the public call's.
     """
     with comm.agree(name) as call:
-        if not callable(fn):
-            raise TypeError(f"fn must be callable, not {type(fn).__name__}")
+        checks.function("fn", fn)
         if model is None and isinstance(fn, nn.Module):
             model = fn
-        if model is not None and not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        if model is not None:
+            checks.instance("model", model, nn.Module, "a torch.nn.Module")
         length = sampling.length_of(dataset)
         if indices is None:
             indices = torch.arange(length, device="cpu")
         share = sampling.even_share(indices, comm.rank, comm.size)
-        batch_size = sampling.integer(batch_size, "batch_size", 1)
+        batch_size = checks.integer("batch_size", batch_size, 1)
         batches = share.split(batch_size) if len(share) else ()
         own = ["shuffle", "sampler", "drop_last"]
         arguments = sampling.loader_arguments(name, data_loader_args, own)

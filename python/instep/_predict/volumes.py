@@ -1,6 +1,6 @@
-"""The root's volumes under construction. The core keeps the account; this holds the memory."""
+"""The root's volumes under construction. The core tracks the pieces; this holds the memory."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from instep import _core
 from instep._data import sampling
 from instep._predict.pieces import Label, room_for
+from instep._support import checks
 
 _HELD, _REPEATED, _TAKEN, _COMPLETES = range(4)  # The core's Assembly::Verdict.
 _GAPS_SHOWN = 5
@@ -24,15 +25,17 @@ def checked_sizes(sizes: Any) -> dict[Hashable, int]:
         raise TypeError(f"sizes must map each key to its count of pieces, not be {sizes!r}")
     items = listed.items() if isinstance(listed, Mapping) else enumerate(listed)
     return {
-        sampling.plain_key(key): sampling.integer(size, f"sizes[{key!r}]", 0) for key, size in items
+        sampling.plain_key(key): checks.integer(f"sizes[{key!r}]", size, 0) for key, size in items
     }
 
 
 class Volumes:
     def __init__(self, ranks: int, sizes: dict[Hashable, int] | None) -> None:
-        self._account = _core.Assembly(ranks)
+        self._assembly = _core.Assembly(ranks)
         self._sizes = sizes
-        self._numbers = {key: self._account.add_volume(size) for key, size in (sizes or {}).items()}
+        self._numbers = {
+            key: self._assembly.add_volume(size) for key, size in (sizes or {}).items()
+        }
         self._first: dict[Hashable, Label] = {}
         self._stacks: dict[Hashable, Tensor] = {}  # With sizes, pieces go straight to their place.
         self._loose: dict[Hashable, list[Tensor]] = {}
@@ -42,7 +45,7 @@ class Volumes:
     def offer(self, rank: int, label: Label, fill: Callable[[Tensor | None], object]) -> bool:
         """Has `fill` write the piece to its place, or drop it. False if its rank must wait."""
         key = label.key
-        verdict = self._account.offer(rank, self._number_of(label), label.position)
+        verdict = self._assembly.offer(rank, self._number_of(label), label.position)
         if verdict == _HELD:
             return False
         first = self._first.setdefault(key, label)
@@ -65,10 +68,10 @@ class Volumes:
         return True
 
     def finish(self, rank: int) -> None:
-        self._account.finish(rank)
+        self._assembly.finish(rank)
 
     def require_no_gaps(self) -> None:
-        keys, gaps = list(self._numbers), self._account.gaps()
+        keys, gaps = list(self._numbers), self._assembly.gaps()
         texts = [
             f"{keys[volume]!r} lacks index {first}" + (f" and {count - 1} more" * (count > 1))
             for volume, first, count in gaps[:_GAPS_SHOWN]
@@ -78,23 +81,30 @@ class Volumes:
         if texts:
             raise BadPieces(f"pieces are missing: {'; '.join(texts)}")
 
-    def loose_keys(self) -> list[Hashable]:
-        """In an order that does not depend on when the pieces came."""
+    def allocate_the_rest(self) -> None:
+        """While a failure can still reach the other ranks. Pages are used only once written."""
+        for key, pieces in self._loose.items():
+            self._stacks[key] = room_for(self._first[key], len(pieces))
+
+    def stack_the_rest(self) -> Iterator[tuple[Hashable, Tensor]]:
+        """Those without sizes, in an order that does not depend on when the pieces came."""
         keys: list[Any] = list(self._loose)
         try:
-            return sorted(keys)
+            keys = sorted(keys)
         except TypeError:
-            return sorted(keys, key=repr)
+            keys = sorted(keys, key=repr)
+        for key in keys:
+            yield key, self._stack(key)
 
-    def stack(self, key: Hashable) -> Tensor:
-        pieces = self._loose.pop(key)
-        return torch.stack([pieces[at] for at in self._account.order(self._numbers[key])])
+    def _stack(self, key: Hashable) -> Tensor:
+        pieces, order = self._loose.pop(key), self._assembly.order(self._numbers[key])
+        return torch.stack([pieces[at] for at in order], out=self._stacks.pop(key))
 
     def _number_of(self, label: Label) -> int:
         key = label.key
         if self._sizes is None:
             if key not in self._numbers:
-                self._numbers[key] = self._account.add_volume(None)
+                self._numbers[key] = self._assembly.add_volume(None)
         elif key not in self._sizes:
             raise BadPieces(f"there is a piece of {key!r}, but sizes has no such key")
         elif label.position >= self._sizes[key]:

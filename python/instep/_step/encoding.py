@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from instep._comm.row_plan import RowType, Share, check_ids, check_rows
 from instep._step.gradients import NewGradients, backward
 from instep._step.heap import HeapTrimmer
-from instep._step.snapshots import RandomState, SavedBuffers
+from instep._step.snapshots import SavedBuffers
+from instep._support.rng import RandomState
+from instep._torch.pytree import tree_leaves, tree_map_only
 
 # Of the norm of a batch's embeddings. Far above what the order of a GPU's atomic additions causes.
 _REPLAY_TOLERANCE = 0.05

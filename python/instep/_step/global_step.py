@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
@@ -18,6 +17,8 @@ from instep._job.lookup import Group, communicator_of
 from instep._step.encoding import Encoding
 from instep._step.gradients import NewGradients, backward, sum_over_ranks
 from instep._step.snapshots import SavedBuffers, buffers_of, load_buffers
+from instep._support import checks
+from instep._torch.pytree import tree_map_only
 
 _NAME = "global_step"
 
@@ -34,19 +35,42 @@ def global_step(
     progress: bool = False,
     group: Group = None,
 ) -> Any:
-    """Encodes each rank's `(ids, inputs)` batches, and backpropagates one loss over all of them.
+    """Backpropagates one loss over all ranks' embeddings. Collective.
 
-    `head_loss(embeddings)` runs on `root`, on all rows in id order, and returns a scalar or
-    `(scalar, extras)`. Every rank gets that back, the scalar as a float. On every rank, `.grad` of
-    `encoder` and `head` grows by what one process would have computed, and their buffers become the
-    root's. With `recompute`, one batch's activations are held at a time.
+    On every rank, `.grad` of `encoder` and `head` grows by what one process would have computed,
+    and their buffers become the root's. Under torch.no_grad() it only evaluates.
+
+    Args:
+        encoder: A module, plain or in DDP, with the same weights on every rank. `encoder(inputs)`
+            returns a tensor with a row for each id.
+        batches: This rank's `(ids, inputs)` pairs, read once, or None. A repeated id counts once.
+        head_loss: Runs on `root`, on all rows in id order, and returns a scalar tensor or
+            `(scalar, extras)`.
+        head: The module that `head_loss` uses, passed on every rank. Without it, its gradients and
+            buffers stay on `root`.
+        root: The rank of `group` that computes the loss.
+        recompute: Holds one batch's activations at a time, at the price of a second forward pass.
+        expect: N demands exactly the ids 0 to N - 1.
+        progress: Whether to count the encoded batches on a terminal.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        The loss as a float, or `(loss, extras)` with tensors detached and on the CPU.
+
+    Raises:
+        TypeError, ValueError: An argument, a batch or the loss is bad; or, on every rank, there
+            are no rows or `expect` is not met.
+        RemoteError: Another rank had such an error or too little memory, or its code raised.
+            `.grad` and the buffers are as before, and the group stays usable.
+        MismatchError: The ranks differ in an argument, or in a parameter's name, shape, dtype or
+            `requires_grad`.
     """
     comm = communicator_of(group)
     with comm.agree(_NAME, recompute=bool(recompute), grad=torch.is_grad_enabled()) as call:
-        call.terms["root"] = root = comm.check_rank(root)
+        call.terms["root"] = root = comm.check_root(root)
         call.terms["expect"] = expect = check_expect(expect)
-        if comm.rank == root and not callable(head_loss):
-            raise TypeError(f"head_loss must be callable, not {type(head_loss).__name__}")
+        if comm.rank == root:
+            checks.function("head_loss", head_loss)
         model = _as_one_model(encoder, head)
         outline = _outline(model)
         initial = SavedBuffers(model)
@@ -92,10 +116,9 @@ class _Model(nn.Module):
 
 
 def _as_one_model(encoder: Any, head: Any) -> _Model:
-    if not isinstance(encoder, nn.Module):
-        raise TypeError(f"encoder must be a torch.nn.Module, not {type(encoder).__name__}")
-    if head is not None and not isinstance(head, nn.Module):
-        raise TypeError(f"head must be a torch.nn.Module, not {type(head).__name__}")
+    checks.instance("encoder", encoder, nn.Module, "a torch.nn.Module")
+    if head is not None:
+        checks.instance("head", head, nn.Module, "a torch.nn.Module")
     return _Model(encoder, head)
 
 
@@ -109,8 +132,7 @@ def _outline(model: _Model) -> dict[str, str]:
 
 def _require_same_model(comm: Communicator, outline: dict[str, str]) -> None:
     """The order counts too, since gradients are summed by position."""
-    _, differ, _ = comm.core.vote(f"{_NAME}()", False, ascii(outline), False)
-    if differ:
+    if comm.differing(_NAME, outline):
         lines = comm.all_gather(_NAME, [f"{name} is {kind}" for name, kind in outline.items()])
         for row in itertools.zip_longest(*lines, fillvalue="there is no further parameter"):
             require_alike(comm, _NAME, dict(enumerate(row)))

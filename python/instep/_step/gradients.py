@@ -1,7 +1,7 @@
 """One step's gradients: kept apart from earlier ones, summed over ranks, then added or dropped."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch import Tensor
 from instep._comm.communicator import Communicator
 from instep._comm.nccl import nccl_carries
 from instep._job.lookup import Group
+from instep._torch.autograd import leaves_of
 
 _BUCKET_BYTES = 16 << 20
 _UNUSED, _SPARSE, _DENSE = range(3)  # A parameter's gradient is the highest of the ranks' kinds.
@@ -39,23 +40,9 @@ class NewGradients:
 
     def watch(self, tensors: Iterable[Tensor]) -> None:
         """Watches every leaf that a backward pass from `tensors` would reach."""
-        for leaf in _leaves_of(tensors):
+        for leaf in leaves_of(tensors):
             if leaf not in self._earlier:
                 self._earlier[leaf], leaf.grad = leaf.grad, None
-
-
-def _leaves_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    seen = set()
-    for tensor in tensors:
-        if tensor.is_leaf and tensor.requires_grad:
-            yield tensor
-        nodes = [tensor.grad_fn]
-        while nodes:
-            if (node := nodes.pop()) is not None and node not in seen:
-                seen.add(node)
-                nodes += [earlier for earlier, _ in node.next_functions]
-                if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
-                    yield node.variable
 
 
 def backward(
@@ -93,11 +80,7 @@ def sum_over_ranks(
                 dense.setdefault((parameter.dtype, by_core), []).append(own)
     for (_, by_core), gradients in dense.items():
         for bucket in _buckets(gradients):
-            with _flattened(bucket, torch.device("cpu") if by_core else bucket[0].device) as flat:
-                if by_core:
-                    comm.core.all_reduce(flat, "sum", f"{name}()")
-                else:
-                    dist.all_reduce(flat, group=group)
+            _sum_bucket(comm, name, group, bucket, by_core)
     if sparse:
         _sum_sparse(comm, name, sparse)
 
@@ -120,20 +103,31 @@ def _buckets(gradients: list[Tensor]) -> list[list[Tensor]]:
     return buckets
 
 
-@contextlib.contextmanager
-def _flattened(bucket: list[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """The bucket as one vector on `device`, whose changes reach the bucket."""
-    if len(bucket) == 1 and bucket[0].is_contiguous() and bucket[0].device == device:
-        yield bucket[0].view(-1)
-        return
-    flat = torch.cat([gradient.reshape(-1).to(device) for gradient in bucket])
-    yield flat
-    for gradient, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
-        gradient.copy_(part.view_as(gradient))
+def _sum_bucket(
+    comm: Communicator, name: str, group: Group, bucket: list[Tensor], by_core: bool
+) -> None:
+    first = bucket[0]
+    device = torch.device("cpu") if by_core else first.device
+    in_place = len(bucket) == 1 and first.is_contiguous() and first.device == device
+    with comm.agree(name) as copied:
+        copied.flag = not in_place
+        flat = first.view(-1) if in_place else torch.cat([g.reshape(-1).to(device) for g in bucket])
+    if by_core:
+        comm.core.all_reduce(flat, "sum", f"{name}()")
+    else:
+        dist.all_reduce(flat, group=group)
+    if copied.flag:
+        with comm.agree(name):
+            parts = flat.split([each.numel() for each in bucket])
+            for gradient, part in () if in_place else zip(bucket, parts, strict=True):
+                gradient.copy_(part.view_as(gradient))
 
 
 def _sum_sparse(comm: Communicator, name: str, parameters: list[Tensor]) -> None:
-    own = [each.grad if each.grad is None else each.grad.cpu() for each in parameters]
-    for parameter, *parts in zip(parameters, *comm.all_gather(name, own), strict=True):
-        first, *others = [part for part in parts if part is not None]
-        parameter.grad = sum(others, first).to(parameter.device)
+    with comm.agree(name):
+        own = [each.grad if each.grad is None else each.grad.cpu() for each in parameters]
+    everyone = comm.all_gather(name, own)
+    with comm.agree(name):
+        for parameter, *parts in zip(parameters, *everyone, strict=True):
+            first, *others = [part for part in parts if part is not None]
+            parameter.grad = sum(others, first).to(parameter.device)

@@ -13,6 +13,7 @@ from instep._comm.communicator import Communicator
 from instep._comm.top_k import select_top
 from instep._data.sampling import even_share
 from instep._predict.predict import predict_share
+from instep._support import checks
 
 Strategy = str | Callable[[Any], Any]
 
@@ -44,22 +45,23 @@ class Selection:
     round: int
 
     def at_random(self) -> list[int]:
-        ids = self._share(self.candidates)
-        scores = torch.empty_like(ids, dtype=torch.float64)
-        _core.score_randomly(self.seed, self.round, ids, scores)
+        with self.comm.agree(self.name):
+            ids = self._share(self.candidates)
+            scores = torch.empty_like(ids, dtype=torch.float64)
+            _core.score_randomly(self.seed, self.round, ids, scores)
         return select_top(self.comm, self.name, scores, ids, self.count)[1].tolist()
 
     def by(self, strategy: Strategy, predict_fn: Any, options: dict[str, Any]) -> list[int]:
         if strategy == "random":
             return self.at_random()
         with self.comm.agree(self.name):
-            if not callable(predict_fn):
-                raise TypeError(f"predict_fn must be callable, not {type(predict_fn).__name__}")
+            checks.function("predict_fn", predict_fn)
             if refused := sorted(options.keys() & {"root", "group"}):
                 raise TypeError(f"query takes no {refused[0]}: it runs on all ranks of its Loop")
 
         def rows_of(ids: Tensor, convert: Callable[[Any, int], Tensor]) -> _Rows:
-            rows = _Rows(self._share(ids), convert)
+            with self.comm.agree(self.name):
+                rows = _Rows(self._share(ids), convert)
             arguments = {"batch_size": BATCH_SIZE, **options}
             predict_share(self.comm, self.name, predict_fn, self.pool, ids, rows.add, **arguments)
             return rows
@@ -75,7 +77,7 @@ class Selection:
 
     def _highest(self, rows: "_Rows", strategy: Strategy) -> list[int]:
         cause = "" if callable(strategy) else ": its logits hold NaN or inf"
-        self._agree([rows], rows.first_where(Tensor.isnan), "the score of sample {} is NaN" + cause)
+        self._check([rows], Tensor.isnan, "the score of sample {} is NaN" + cause)
         scores, ids = select_top(self.comm, self.name, rows.values.flatten(), rows.ids, self.count)
         if strategy == "bald" and scores[0] == 0 and self.comm.rank == 0:
             warnings.warn(
@@ -86,23 +88,26 @@ class Selection:
         return ids.tolist()
 
     def _coreset(self, rows: "_Rows", centres: "_Rows") -> list[int]:
-        bad = rows.first_where(_is_not_finite) + centres.first_where(_is_not_finite)
-        self._agree([rows, centres], bad, "the embedding of sample {} holds NaN or inf")
+        self._check([rows, centres], _is_not_finite, "the embedding of sample {} holds NaN or inf")
         return _core.pick_coreset(
             self.comm.core, rows.ids, rows.values, centres.values, self.count, f"{self.name}()"
         )
 
     def _badge(self, rows: "_Rows", factors: "_GradientFactors") -> list[int]:
-        bad = rows.first_where(_is_not_finite)
-        self._agree([rows], bad, "the logits or the embedding of sample {} hold NaN or inf")
+        complaint = "the logits or the embedding of sample {} hold NaN or inf"
+        self._check([rows], _is_not_finite, complaint)
         classes = _one_of(self.comm.all_gather(self.name, factors.classes), "logits")
         draws = self.seed, self.round
         return _core.pick_badge(
             self.comm.core, rows.ids, rows.values, classes, self.count, *draws, f"{self.name}()"
         )
 
-    def _agree(self, parts: list["_Rows"], bad: list[int], complaint: str) -> None:
+    def _check(
+        self, parts: list["_Rows"], is_bad: Callable[[Tensor], Tensor], complaint: str
+    ) -> None:
         """Raises on every rank for the lowest bad id. Gives empty parts the others' width."""
+        with self.comm.agree(self.name):
+            bad = [id for part in parts for id in part.first_where(is_bad)]
         widths = {part.values.shape[1] for part in parts if len(part.ids)}
         found = self.comm.all_gather(self.name, (bad, widths))
         if bad := [id for ids, _ in found for id in ids]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import pickle
 import warnings
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -9,23 +10,31 @@ from typing import Any
 from torch import nn
 
 from instep import _core
-from instep._comm.communicator import Communicator, remote_error
+from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._job.lookup import Group, communicator_of
 from instep._support import checks, runtime
 from instep._support.errors import Error, PeerLostError
-from instep.federated._client import Client, Train, Trainer, derive_seed
+from instep._support.rng import derive_seed
+from instep.federated._client import Client, Train, Trainer
 from instep.federated._state import independent_state
 
 _NAME = "asynchronous"
+_LABEL = f"{_NAME}()"
 _LARGEST_DEFAULT_BUFFER = 10  # The FedBuff paper's choice.
 _LARGEST_EXPONENT = 10  # Far larger ones would make a stale update's weight underflow.
 
 
 @dataclasses.dataclass(frozen=True)
 class FedAsync:
-    """Mixes in each model as it comes, with the share alpha / (1 + staleness)^exponent (Xie et
-    al., 2019)."""
+    """A strategy for `asynchronous` that mixes in each model as it comes (Xie et al., 2019).
+
+    Making one is local, and raises TypeError or ValueError for a bad argument.
+
+    Attributes:
+        alpha: The share of a fresh model in the mix; above 0 and at most 1.
+        exponent: A stale model's share is alpha / (1 + staleness)^exponent; from 0 to 10.
+    """
 
     alpha: float = 0.3
     exponent: float = 0.5
@@ -37,8 +46,15 @@ class FedAsync:
 
 @dataclasses.dataclass(frozen=True)
 class FedBuff:
-    """Applies the mean of each `buffer` changes, weighted by weight / (1 + staleness)^exponent
-    (Nguyen et al., 2022). By default `buffer` is the number of ranks, but at most 10."""
+    """A strategy for `asynchronous` that applies the mean of several changes (Nguyen et al., 2022).
+
+    Making one is local, and raises TypeError or ValueError for a bad argument.
+
+    Attributes:
+        buffer: How many changes make one step. By default the number of ranks, but at most 10.
+        lr: The factor of their mean; above 0.
+        exponent: A change counts weight / (1 + staleness)^exponent; from 0 to 10.
+    """
 
     buffer: int | None = None
     lr: float = 1.0
@@ -53,14 +69,19 @@ class FedBuff:
 
 @dataclasses.dataclass(frozen=True)
 class Update:
+    """One update of this rank, as `asynchronous` yields it.
+
+    Attributes:
+        number: Its place among all ranks' updates, from 0. None if it did not count.
+        staleness: How often the global model changed while this client trained.
+        rejected: Whether it was left out for NaN or infinity.
+        lost: The ranks that have died so far.
+    """
+
     number: int | None
-    """Its place among all ranks' updates, from 0. None if it did not count."""
     staleness: int
-    """How often the global model changed while this client trained."""
     rejected: bool
-    """Whether it was left out for NaN or infinity."""
     lost: list[int]
-    """The ranks that have died so far."""
 
 
 class Updates:
@@ -77,11 +98,12 @@ class Updates:
         return next(self._steps)
 
     def close(self) -> None:
+        """Ends the run on all ranks, as leaving the loop does, and waits for them."""
         self._steps.close()
 
     @property
     def lost(self) -> list[int]:
-        """The ranks that have died; after the loop, the same list on all others."""
+        """The ranks that have died; after the loop, the same list on all others. Local."""
         return list(self._run.lost)
 
 
@@ -94,10 +116,29 @@ def asynchronous(
     progress: bool = True,
     group: Group = None,
 ) -> Updates:
-    """Each rank runs `train(model, client)` again and again, and waits for no other's training.
+    """Federated learning in which no rank waits for another's training. Collective.
 
-    Yields after each of this rank's updates, with the newest global model. The run ends after
-    `updates` of them in all, with the same model on every rank.
+    Each rank is a client, and rank 0 also holds the global model, which starts as its own. Every
+    rank loops over the result. The run survives the death of any rank but 0.
+
+    Args:
+        model: This rank's model, not wrapped in DDP. After the loop it is the same on all ranks.
+        train: `train(model, client)` trains the newest global model on the client's data, and
+            returns its weight. It makes no collective calls.
+        updates: The run ends after this many updates of all ranks together.
+        strategy: `FedAsync()` or, by default, `FedBuff()`.
+        progress: Whether to show a bar on a terminal.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        An iterator with an `Update` for each of this rank's updates; `model` is then the newest
+        global model. Its `lost` lists the ranks that have died.
+
+    Raises:
+        TypeError, ValueError: An argument is bad; or, on every rank, no client's update is usable.
+        RemoteError: Another rank had a bad argument or too little memory, or its `train` raised.
+            The group stays usable.
+        MismatchError: The ranks differ in `updates`, `strategy` or their models' tensors.
     """
     comm = communicator_of(group)
     with comm.agree(_NAME) as call:
@@ -132,9 +173,10 @@ class _Run:
     def play(self, progress: bool) -> Generator[Update, None, None]:
         comm = self.comm
         with Progress(comm, _NAME, self.updates, progress) as bar:
-            self.state.read(self.current)
             channel, ending_tag = _core.RunChannel(comm.core, comm.new_tag()), comm.new_tag()
-            keeper = self._serve(channel) if comm.rank == 0 else channel
+            with comm.agree(_NAME):
+                self.state.read(self.current)
+                keeper = self._serve(channel) if comm.rank == 0 else channel
             try:
                 yield from self._take_part(keeper, bar)
             except GeneratorExit:
@@ -175,7 +217,11 @@ class _Run:
                 return
             turn += 1
             bar.advance(int(number >= 0))
-            self.state.write(self.current)
+            try:
+                self.state.write(self.current)
+            except Exception as error:
+                self.error = error
+                return
             yield Update(number if number >= 0 else None, staleness, rejected, list(self.lost))
 
     def _train(self, turn: int) -> tuple[float, bool]:
@@ -200,15 +246,15 @@ class _Run:
             failures, starved = self._release_clients(keeper, failure, tag)
         else:
             keeper.leave()
-            self.comm.send(_NAME, failure, 0, tag)
+            self.comm.core.send(pickle.dumps(failure), 0, tag, _LABEL)
             self.lost, failures, starved = self._receive(0, tag)
-            self.comm.core.receive(self.current, 0, tag, f"{_NAME}()")
+            self.comm.core.receive(self.current, 0, tag, _LABEL)
         with contextlib.suppress(*([ValueError, TypeError] if self.error else [])):
             self.state.write(self.current)  # A failed `train` may have changed the architecture.
         if self.error is not None:
             raise self.error
         if failures:
-            raise remote_error(_NAME, sorted(failures), failures[min(failures)])
+            raise _core.remote_error(_LABEL, sorted(failures), failures[min(failures)])
         if starved:
             raise ValueError(
                 "the run cannot go on: every client's latest update had the weight 0, or NaN or "
@@ -228,15 +274,14 @@ class _Run:
                 reports[rank] = self._receive(rank, tag)
         self.lost = [rank for rank in range(comm.size) if rank not in reports]
         failures = {rank: text for rank, text in reports.items() if text is not None}
-        parts = []
+        ending = pickle.dumps((self.lost, failures, starved))
         for rank in set(reports) - {0}:
-            parts += comm.send(_NAME, (self.lost, failures, starved), rank, tag)
-            parts.append(comm.core.send(self.current, rank, tag, f"{_NAME}()"))
-        for part in parts:
             with contextlib.suppress(PeerLostError):
-                part.wait()
+                comm.core.send(ending, rank, tag, _LABEL)
+                comm.core.send(self.current, rank, tag, _LABEL)
         return failures, starved
 
     def _receive(self, source: int, tag: int) -> Any:
-        received = self.comm.receive(_NAME, [source], tag)
-        return received and received[1]
+        message = bytearray(self.comm.core.incoming_bytes(source, tag, _LABEL))
+        self.comm.core.receive(message, source, tag, _LABEL)
+        return pickle.loads(message)

@@ -1,14 +1,13 @@
 """The weighted mean of the ranks' models, once."""
 
-import math
-import struct
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from instep import _core
-from instep._job.lookup import Group, checked, communicator_of
+from instep._comm.communicator import Communicator
+from instep._comm.nccl import nccl_carries
+from instep._job.lookup import Group, communicator_of
 from instep._support import checks
 from instep.federated._state import State
 
@@ -16,67 +15,72 @@ _NAME = "average"
 
 
 def average(model: nn.Module, weight: float, *, group: Group = None) -> None:
-    """Replaces the parameters and buffers by their mean, in which this rank counts `weight`."""
+    """Replaces the parameters and buffers by their weighted mean over the ranks. Collective.
+
+    Sums are taken in float64, and integer buffers round to the nearest.
+
+    Args:
+        model: This rank's model, which is changed in place.
+        weight: How much this rank counts, such as its number of samples. With 0 it adds nothing,
+            whatever its model holds.
+        group: A torch process group; by default all ranks.
+
+    Raises:
+        TypeError, ValueError: An argument is bad, the model holds NaN or an infinite parameter, or
+            all weights are 0. The models are unchanged.
+        RemoteError: Another rank had such an error, or too little memory. The group stays usable.
+        MismatchError: The ranks' models differ in the name, shape or dtype of a tensor.
+    """
     comm = communicator_of(group)
-    with comm.agree(_NAME) as call:
+    with comm.agree(_NAME) as by_core:
         state = State(model)
         weight = checks.number("weight", weight)
         if weight > 0:
             _require_finite(state)
-        call.flag = not _suits_nccl(state, group)
+        by_core.flag = not _suits_nccl(state, group)
     state.require_same(comm, _NAME)
-    weights = comm.core.move_bytes("all_gather", 0, f"{_NAME}()", [struct.pack("<d", weight)])
-    total = math.fsum(struct.unpack("<d", each)[0] for each in weights)
-    if total == 0:
-        raise ValueError(
-            "every rank's weight is 0, so there is no average. The model is unchanged."
-        )
-    if call.flag:
-        with state.writable() as tensors:
-            _core.average(comm.core, tensors, weight, total)
+    if by_core.flag:
+        with state.writable_together(comm, _NAME) as tensors:
+            _core.average(comm.core, tensors, weight)
     else:
-        _average_through_nccl(state, weight, total, group)
+        _average_through_nccl(comm, state, weight, group)
 
 
 def _require_finite(state: State) -> None:
-    """A buffer may hold infinities, as a mask does."""
-    tensors, count = state.tensors(), state.parameter_count
-    if all(tensor.is_cpu for tensor in tensors):
-        tensors = state.readable()
-        index = _core.find_diverged(tensors[:count], None)
-        if index is None and (buffer := _core.find_nan(tensors[count:])) is not None:
-            index = count + buffer
-    else:
-        faults = (
-            each.isnan() if i >= count else ~each.isfinite() for i, each in enumerate(tensors)
-        )
-        index = next((i for i, fault in enumerate(faults) if fault.any()), None)
-    if index is not None:
+    samples = [_telling_values(tensor.detach()) for tensor in state.tensors()]
+    if (index := _core.find_unfit(samples, state.parameter_count)) is not None:
         raise ValueError(
             f"{state.layout[index].name!r} holds NaN or infinity; pass the weight 0 to leave this "
             "rank's model out"
         )
 
 
+def _telling_values(tensor: Tensor) -> Tensor:
+    """From a device only the extremes come, in which any NaN or infinity shows."""
+    if tensor.is_floating_point() and not tensor.is_cpu and tensor.numel():
+        tensor = torch.stack(tensor.aminmax())
+    return tensor.cpu().contiguous()
+
+
 def _suits_nccl(state: State, group: Group) -> bool:
     tensors = state.tensors()
-    return (
-        all(each.is_cuda and each.device == tensors[0].device for each in tensors)
-        and not any(each.is_complex() for each in tensors)
-        and (known := checked(group)) is not None
-        and "nccl" in dist.get_backend_config(known)
+    device = tensors[0].device
+    return nccl_carries(group, device) and all(
+        each.device == device and not each.is_complex() for each in tensors
     )
 
 
-def _average_through_nccl(state: State, weight: float, total: float, group: Group) -> None:
-    tensors = [tensor.detach() for tensor in state.tensors()]
-    vector = torch.zeros(state.length, dtype=torch.float64, device=tensors[0].device)
-    pieces = vector.split([tensor.numel() for tensor in tensors])
-    parts: list[Tensor] = [a.view(b.shape) for a, b in zip(pieces, tensors, strict=True)]
-    if weight > 0:
-        for part, tensor in zip(parts, tensors, strict=True):
-            part.add_(tensor.double(), alpha=weight)
+def _average_through_nccl(comm: Communicator, state: State, weight: float, group: Group) -> None:
+    total = _core.total_weight(comm.core, weight)
+    with comm.agree(_NAME):
+        tensors = [tensor.detach() for tensor in state.tensors()]
+        vector = torch.zeros(state.length, dtype=torch.float64, device=tensors[0].device)
+        pieces = vector.split([tensor.numel() for tensor in tensors])
+        pairs = [(a.view(b.shape), b) for a, b in zip(pieces, tensors, strict=True)]
+        if weight > 0:
+            for part, tensor in pairs:
+                part.add_(tensor.double(), alpha=weight)
     dist.all_reduce(vector, group=group)
-    vector.div_(vector.new_tensor(total))  # CUDA would multiply by a plain number's reciprocal.
-    pairs = zip(parts, tensors, strict=True)
-    state.assign([part if like.is_floating_point() else part.round_() for part, like in pairs])
+    with comm.agree(_NAME):
+        vector.div_(vector.new_tensor(total))  # CUDA would multiply by a number's reciprocal.
+        state.assign([part if like.is_floating_point() else part.round_() for part, like in pairs])

@@ -4,15 +4,28 @@ from torch import Tensor, nn
 
 from instep import _core
 from instep._job.lookup import Group, communicator_of
+from instep._support import checks
 from instep.federated._state import independent_state
 
 _NAME = "Gossip"
 
 
 class Gossip:
-    """Averages the ranks' models by push-sum while they train. Making one copies rank 0's to all.
+    """Averages the ranks' models by push-sum while they train, with no server and no waiting.
 
-    A rank sends to the next one on a "ring", or to those 1, 2, 4, ... further on ("exponential").
+    Making one is collective, and copies rank 0's model to all. Call `step()` after each piece of
+    training, and `finish()` at the end.
+
+    Args:
+        model: This rank's model, not wrapped in DDP.
+        topology: With "ring" a rank sends to the next one; with "exponential" to those 1, 2, 4 and
+            so on further, in turn.
+        group: A torch process group; by default all ranks.
+
+    Raises:
+        TypeError, ValueError: An argument is bad.
+        RemoteError: Another rank had such an error, or too little memory. The group stays usable.
+        MismatchError: The ranks differ in `topology`, or in the name, shape or dtype of a tensor.
     """
 
     def __init__(
@@ -21,8 +34,7 @@ class Gossip:
         comm = self._comm = communicator_of(group)
         with comm.agree(_NAME, topology=topology):
             self._state = independent_state(model)
-            if topology not in ("exponential", "ring"):
-                raise ValueError(f'topology must be "exponential" or "ring", not {topology!r}')
+            checks.choice("topology", topology, ("exponential", "ring"))
         self._state.require_same(comm, _NAME)
         self._state.copy_from_root(comm, _NAME)
         hops = [1 << power for power in range((comm.size - 1).bit_length())]
@@ -33,24 +45,36 @@ class Gossip:
             comm.new_tag(),
             comm.new_tag(),
         )
-        self._push_sum.start_from(self._state.readable())
+        with comm.agree(_NAME):
+            self._push_sum.start_from(self._state.readable())
 
     @property
     def weight(self) -> float:
-        """How much this rank's model counts now. With the shares in flight, the mean is 1."""
+        """How much this rank's model counts now; with the shares in flight, 1 on average. Local."""
         return self._push_sum.weight()
 
     def step(self) -> None:
-        """Passes a share of the model on, and mixes in those that have come. Local; never waits."""
+        """Passes a share of the model on, and mixes in those that have come. Local; never waits.
+
+        Raises:
+            ValueError: The model holds NaN or a new infinity. Nothing is passed on.
+            PeerLostError: A rank that this one sends to or receives from is lost.
+        """
         with self._state.writable() as tensors:
             if not self._push_sum.step(tensors):
                 self._require_finite(tensors)
 
     def finish(self) -> None:
-        """Waits for all ranks, and leaves the mean on each. Stepping may go on afterwards."""
-        with self._comm.agree(f"{_NAME}.finish"):
+        """Leaves the mean on every rank. Collective. Stepping may go on afterwards.
+
+        Raises:
+            ValueError: The model holds NaN or a new infinity.
+            RemoteError: Another rank's does, or it has too little memory. The group stays usable.
+        """
+        name = f"{_NAME}.finish"
+        with self._comm.agree(name):
             self._require_finite(self._state.readable())
-        with self._state.writable() as tensors:
+        with self._state.writable_together(self._comm, name) as tensors:
             self._push_sum.finish(tensors)
 
     def _require_finite(self, tensors: list[Tensor]) -> None:

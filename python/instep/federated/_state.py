@@ -1,7 +1,6 @@
 """A model's parameters and buffers, as the C++ arithmetic sees them."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from instep import _core
 from instep._comm.communicator import Communicator
+from instep._support import checks
 
 _TYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -82,9 +82,7 @@ class State:
     """As a vector it is float64, with the parameters first. A tied tensor is in it once."""
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        self.model = model
+        self.model = checks.instance("model", model, nn.Module, "a torch.nn.Module")
         self.layout, tensors = _contents(model)
         lengths = [each.numel() * (2 if each.is_complex() else 1) for each in tensors]
         self.parameter_count = sum(slot.kind == "parameter" for slot in self.layout)
@@ -116,6 +114,16 @@ class State:
                 _overwrite(tensor.detach(), copy)
         torch.autograd.graph.increment_version(tensors)  # Autograd cannot see what C++ wrote.
 
+    @contextlib.contextmanager
+    def writable_together(self, comm: Communicator, name: str) -> Iterator[list[Tensor]]:
+        """writable() around collective calls: a rank that has no room for the copies tells all."""
+        with contextlib.ExitStack() as stack:
+            with comm.agree(name):
+                staged = stack.enter_context(self.writable())
+            yield staged
+            with comm.agree(name):
+                stack.close()
+
     def empty(self) -> Tensor:
         return torch.empty(self.length, dtype=torch.float64, device="cpu")
 
@@ -134,16 +142,14 @@ class State:
 
     def require_same(self, comm: Communicator, name: str) -> None:
         """Collective."""
-        digest = hashlib.sha256(repr(self.layout).encode()).digest()
-        digests = comm.core.move_bytes("all_gather", 0, f"{name}()", [digest])
-        if odd := [rank for rank, each in enumerate(digests) if each != digests[0]]:
+        if odd := comm.differing(name, self.layout):
             layouts = comm.all_gather(name, self.layout)
             change = difference(layouts[0], "on rank 0", layouts[odd[0]], f"on rank {odd[0]}")
             comm.mismatch(f"the ranks' models differ in {name}(): {change}", odd)
 
     def copy_from_root(self, comm: Communicator, name: str) -> None:
         """Collective."""
-        with self.writable() as tensors:
+        with self.writable_together(comm, name) as tensors:
             for tensor in tensors:
                 comm.core.broadcast(tensor, 0, f"{name}()")
 

@@ -21,9 +21,8 @@ def _peak_growth(call: Callable[[], object]) -> list[int]:
     def peak() -> int:
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
-    ctypes.CDLL(None).malloc_trim(
-        0
-    )  # Or memory that an earlier call freed would count as no growth.
+    # Or memory that an earlier call freed would count as no growth.
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = peak()
     call()

@@ -1,0 +1,21 @@
+"""What instep needs of autograd's graph."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+
+def leaves_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Every leaf that a backward pass from `tensors` would reach; some may come twice."""
+    seen = set()
+    for tensor in tensors:
+        if tensor.is_leaf and tensor.requires_grad:
+            yield tensor
+        nodes = [tensor.grad_fn]
+        while nodes:
+            if (node := nodes.pop()) is not None and node not in seen:
+                seen.add(node)
+                nodes += [earlier for earlier, _ in node.next_functions]
+                if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+                    yield node.variable
