@@ -8,7 +8,7 @@ def autoload() -> None:
     if os.environ.get("INSTEP_REPLACE_GLOO", "").strip().lower() in ("", "0", "false", "no", "off"):
         return
     try:
-        from instep._torch.backend import replace_gloo
+        from instep._job.backend import replace_gloo
 
         replace_gloo()
     except Exception as error:  # Raising here would break torch itself.

@@ -59,7 +59,9 @@ std::vector<std::int64_t> pick_badge(Group& group, py::handle ids, py::handle ro
   });
 }
 
-void bind(py::module_& module) {
+}  // namespace
+
+void bind_active(py::module_& module) {
   module.def("score_uncertainty", &score_uncertainty);
   module.def("score_randomly", &score_randomly);
   module.def("logit_gradients", &logit_gradients);
@@ -67,7 +69,4 @@ void bind(py::module_& module) {
   module.def("pick_badge", &pick_badge);
 }
 
-const Binder binder(&bind);
-
-}  // namespace
 }  // namespace instep::python

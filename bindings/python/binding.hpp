@@ -14,28 +14,14 @@ namespace instep::python {
 
 namespace py = pybind11;
 
-/// Adds functions to `instep._core`. Define one at namespace scope in each source file.
-class Binder {
- public:
-  using Bind = void (*)(py::module_&);
-
-  explicit Binder(Bind bind) noexcept : bind_(bind), next_(std::exchange(first(), this)) {}
-
-  static void bind_all(py::module_& module) {
-    for (const Binder* binder = first(); binder != nullptr; binder = binder->next_) {
-      binder->bind_(module);
-    }
-  }
-
- private:
-  static const Binder*& first() {
-    static const Binder* binder = nullptr;
-    return binder;
-  }
-
-  Bind bind_;
-  const Binder* next_;
-};
+// Each adds the calls of one folder of src/ to `instep._core`.
+void bind_group(py::module_& module);
+void bind_bootstrap(py::module_& module);
+void bind_coordination(py::module_& module);
+void bind_rows(py::module_& module);
+void bind_data(py::module_& module);
+void bind_active(py::module_& module);
+void bind_federated(py::module_& module);
 
 Timeout timeout_of(double seconds);
 

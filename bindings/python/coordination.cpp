@@ -215,7 +215,9 @@ void bind_streams(const py::module_& module) {
       .def("close", &StreamReceiver::close, Released());
 }
 
-void bind(py::module_& module) {
+}  // namespace
+
+void bind_coordination(py::module_& module) {
   py::register_local_exception_translator(raise_remote_error);
   module.def("agree", agree);
   module.def("differing", [](Group& group, std::string label, const std::string& text) {
@@ -232,7 +234,4 @@ void bind(py::module_& module) {
   bind_streams(module);
 }
 
-const Binder binder(bind);
-
-}  // namespace
 }  // namespace instep::python

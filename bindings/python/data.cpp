@@ -39,7 +39,9 @@ void bind_assembly(const py::module_& module) {
       });
 }
 
-void bind(py::module_& module) {
+}  // namespace
+
+void bind_data(py::module_& module) {
   module.def("shard", [](std::int64_t count, int rank, int size) {
     return indices_from([&] { return shard(count, rank, size); });
   });
@@ -51,7 +53,4 @@ void bind(py::module_& module) {
   bind_assembly(module);
 }
 
-const Binder binder(bind);
-
-}  // namespace
 }  // namespace instep::python

@@ -119,13 +119,12 @@ void bind_gossip(const py::module_& module) {
       .def("weight", &PushSum::weight);
 }
 
+}  // namespace
+
 void bind_federated(py::module_& module) {
   bind_arithmetic(module);
   bind_asynchronous(module);
   bind_gossip(module);
 }
 
-const Binder binder(bind_federated);
-
-}  // namespace
 }  // namespace instep::python

@@ -25,11 +25,6 @@ void bind_collectives(py::class_<Group>& group) {
              const CallOptions options = options_for(std::move(label));
              without_gil([&] { self.barrier(options); });
            })
-      .def("barrier_without_timeout",
-           [](Group& self, std::string label) {
-             const CallOptions options = options_for(std::move(label)).with_timeout(no_timeout);
-             without_gil([&] { self.barrier(options); });
-           })
       .def("broadcast",
            [](Group& self, py::handle data, int root, std::string label) {
              const View view(data);
@@ -66,19 +61,14 @@ void bind_messages(py::class_<Group>& group) {
       });
 }
 
-void bind(py::module_& module) {
+}  // namespace
+
+void bind_group(py::module_& module) {
   py::class_<Group> group(module, "Group");
   group.def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)
       .def_property_readonly("hosts",
                              [](const Group& self) { return Access::core(self).parts().hosts; })
-      .def_property_readonly("address",
-                             [](const Group& self) { return Access::core(self).parts().address; })
-      // The torch adapter is another library, and takes and gives a group by its address.
-      .def("pointer", [](const Group& self) { return reinterpret_cast<std::intptr_t>(&self); })
-      .def_static(
-          "at",
-          [](py::int_ pointer) { return *static_cast<Group*>(PyLong_AsVoidPtr(pointer.ptr())); })
       .def("abort",
            [](const Group& self, const std::string& how) { Access::core(self).abort(how); })
       .def("fail_with_mismatch",
@@ -93,10 +83,6 @@ void bind(py::module_& module) {
     job_timeout = seconds ? std::optional(timeout_of(*seconds)) : std::nullopt;
   });
 }
-
-const Binder binder(bind);
-
-}  // namespace
 
 Timeout timeout_of(double seconds) {
   return Timeout(std::llround(std::ceil(std::min(seconds, 1e12) * 1000)));

@@ -5,11 +5,14 @@
 #include "binding.hpp"
 #include "diagnosis/failure.hpp"
 #include "instep/detail/runtime.hpp"
+#include "os/process.hpp"
 
 namespace instep::python {
 namespace {
 
-py::object helper(const char* name) { return py::module_::import("instep._support.runtime").attr(name); }
+py::object helper(const char* name) {
+  return py::module_::import("instep._support.runtime").attr(name);
+}
 
 /// The exception that a signal handler raised inside a wait. Only the main thread touches it.
 std::optional<py::error_already_set>& raised_by_signal() {
@@ -137,7 +140,11 @@ class Interpreter final : public detail::Runtime {
       return question();
     } catch (const py::error_already_set& error) {
       // Signal handlers run wherever Python code does, so put Ctrl-C back for the wait to find.
-      if (!error.matches(PyExc_KeyboardInterrupt)) throw;
+      if (!error.matches(PyExc_KeyboardInterrupt)) {
+        if (!os::on_main_thread()) throw;
+        raised_by_signal() = error;  // torch's bindings could not restore it.
+        throw detail::Interrupted();
+      }
       PyErr_SetInterrupt();
       return {};
     }
@@ -156,5 +163,11 @@ PYBIND11_MODULE(_core, module) {
   instep::detail::set_runtime(*interpreter);
   py::register_local_exception_translator(set_python_error);
   module.def("retire", [] { interpreter->retire(); });
-  Binder::bind_all(module);
+  bind_group(module);
+  bind_bootstrap(module);
+  bind_coordination(module);
+  bind_rows(module);
+  bind_data(module);
+  bind_active(module);
+  bind_federated(module);
 }

@@ -48,7 +48,9 @@ std::size_t select_top(Group& group, py::handle scores, py::handle ids, py::hand
   return own.buffer().dtype == DType::float64 ? select(double{}) : select(std::int64_t{});
 }
 
-void bind(py::module_& module) {
+}  // namespace
+
+void bind_rows(py::module_& module) {
   py::class_<RowPlan>(module, "RowPlan")
       .def(py::init(&plan_rows))
       .def_property_readonly("count", &RowPlan::count)
@@ -59,7 +61,4 @@ void bind(py::module_& module) {
   module.def("top_k", select_top);
 }
 
-const Binder binder(&bind);
-
-}  // namespace
 }  // namespace instep::python

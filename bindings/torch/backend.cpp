@@ -2,6 +2,10 @@
 
 #include <array>
 
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
 #include "sparse.hpp"
 
 namespace instep::adapter {
@@ -10,14 +14,6 @@ namespace {
 using c10d::OpType;
 using Handle = Backend::Handle;
 using Tensors = Backend::Tensors;
-
-/// Where instep replaces Gloo, DDP's logger casts the backend to Gloo's class unchecked, and reads
-/// a thread count from its longer options. It must find a zero there, not somebody else's memory.
-struct PaddedOptions final : c10d::Backend::Options {
-  explicit PaddedOptions(std::chrono::milliseconds limit) : Options("instep", limit) {}
-
-  std::array<std::byte, 128> padding{};
-};
 
 Op op_of(const c10d::ReduceOp& op) {
   switch (op.op_) {
@@ -58,11 +54,12 @@ Tensors flattened(const Backend::TensorLists& lists) {
 }
 
 /// An all-to-all's uneven blocks could overwrite input that has not been sent yet.
-at::Tensor apart_from(const at::Tensor& input, const Tensors& outputs) {
-  const bool shared = std::ranges::any_of(outputs, [&](const at::Tensor& output) {
-    return input.has_storage() && output.has_storage() && input.is_alias_of(output);
+bool overlap(const Tensors& inputs, const Tensors& outputs) {
+  return std::ranges::any_of(inputs, [&](const at::Tensor& input) {
+    return std::ranges::any_of(outputs, [&](const at::Tensor& output) {
+      return input.has_storage() && output.has_storage() && input.is_alias_of(output);
+    });
   });
-  return shared ? input.detach().clone() : input;
 }
 
 /// Cuts `whole` along its first dimension, evenly if `splits` is empty.
@@ -90,13 +87,60 @@ BasicBlocks<Byte> split_rows(const BasicBuffer<Byte>& whole, std::vector<std::in
 }  // namespace
 
 Backend::Backend(Group group, std::chrono::milliseconds timeout)
-    : c10d::Backend(group.rank(), group.size()),
-      group_(std::move(group)),
-      options_(c10::make_intrusive<PaddedOptions>(timeout)) {}
+    : c10d::Backend(group.rank(), group.size()), group_(std::move(group)), timeout_(timeout) {}
 
 Backend::Plan::Plan(const Backend& backend, std::chrono::milliseconds timeout, bool is_async)
     : asynchronous(is_async) {
-  options.timeout = timeout == c10d::kUnsetTimeout ? backend.options_->timeout : timeout;
+  options.timeout =
+      timeout == c10d::kUnsetTimeout ? backend.timeout_.load(std::memory_order_relaxed) : timeout;
+}
+
+Op Backend::Plan::reduction(const c10d::ReduceOp& op, const at::Tensor& like) {
+  const Op found = op_of(op);
+  if (found == Op::average && at::isIntegralType(like.scalar_type(), false) &&
+      like.itemsize() < 8) {
+    staging.widen_integers();
+    options.label = c10::str("the average of ", like.scalar_type());  // Ranks still compare types.
+  }
+  return found;
+}
+
+/// A copy, since splitting a group changes the options that it takes from its parent.
+c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
+  return c10::make_intrusive<Options>("instep", timeout_.load(std::memory_order_relaxed));
+}
+
+c10d::ErrorType Backend::getError() {
+  const std::exception_ptr failure = detail::Access::failure(group_);
+  if (!failure) return c10d::ErrorType::SUCCESS;
+  try {
+    std::rethrow_exception(failure);
+  } catch (const TimeoutError&) {
+    return c10d::ErrorType::TIMEOUT;
+  } catch (const PeerLostError&) {
+    return c10d::ErrorType::REMOTE_ERROR;
+  } catch (const Error&) {
+    return c10d::ErrorType::COMM_ERROR;
+  }
+}
+
+/// Only the members take part, and they join as those of any subgroup do.
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& options) {
+  std::vector<std::int64_t> job_ranks;
+  for (const int rank : ranks) {
+    TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "ranks has ", rank,
+                      ", which is not a rank of this group of ", size_);
+    job_ranks.push_back(detail::Access::job_rank(group_, rank));
+  }
+  const auto me = std::ranges::find(ranks, rank_);
+  if (me == ranks.end()) return nullptr;
+  const auto holder = c10::make_intrusive<c10d::ProcessGroup>(
+      store, static_cast<int>(me - ranks.begin()), static_cast<int>(ranks.size()));
+  torch::jit::Stack arguments{holder, options->group_name, job_ranks, options->timeout.count()};
+  c10::Dispatcher::singleton().findSchemaOrThrow("instep::join", "").callBoxed(arguments);
+  return holder->getBackend(c10::DeviceType::CPU);
 }
 
 std::uint64_t Backend::getSequenceNumberForGroup() {
@@ -108,9 +152,10 @@ Handle Backend::execute(Plan& plan, OpType type, const char* title, const Tensor
   calls_.fetch_add(1, std::memory_order_relaxed);
   auto work = c10::make_intrusive<TorchWork>(rank_, type, title, inputs, std::move(results));
   try {
-    const bool must_start = c10d::isP2POp(type);
-    if (!plan.calls.empty() && (must_start || (plan.asynchronous && !plan.staging.uses_device()))) {
-      work->start(group_, plan.calls, std::move(plan.staging));
+    const bool is_message = c10d::isP2POp(type);
+    for (detail::Call& call : plan.calls) call.sequence = detail::Sequence::backend;
+    if (!plan.calls.empty() && (is_message || (plan.asynchronous && !plan.staging.uses_device()))) {
+      work->start(group_, plan.calls, std::move(plan.staging), is_message ? nullptr : futures_);
     } else {
       work->run(group_, plan.calls, plan.staging);
     }
@@ -128,7 +173,12 @@ Handle Backend::barrier(const c10d::BarrierOptions& options) {
 
 /// Programs and PyTorch's tests match these phrases of Gloo's.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_all) {
-  const Plan plan(*this, options.timeout, false);
+  // torch puts its own default in the place of a timeout that is left out.
+  const bool is_default = options.timeout == kBackendDefaultTimeout;
+  const Plan plan(*this,
+                  is_default ? std::min(options.timeout, timeout_.load(std::memory_order_relaxed))
+                             : options.timeout,
+                  false);
   const auto reworded = [&](const Error& error) {
     std::vector<int> late = error.ranks();
     if (!names_all && late.size() > 1) late.resize(1);
@@ -146,8 +196,9 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_a
   };
   try {
     try {
-      detail::Access::run(group_,
-                          detail::barrier_call(plan.options.with_label("monitored_barrier()")));
+      detail::Call call = detail::barrier_call(plan.options.with_label("monitored_barrier()"));
+      call.sequence = detail::Sequence::backend;
+      detail::Access::run(group_, call);
     } catch (const TimeoutError& error) {
       throw TimeoutError(reworded(error), error.ranks());
     } catch (const PeerLostError& error) {
@@ -161,7 +212,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool names_a
 Handle Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   Plan plan(*this, options.timeout, options.asyncOp);
   const at::Tensor& tensor = only(tensors, "tensors");
-  const Buffer data = options.rootRank == rank_ ? plan.staging.in_place(tensor, "tensor")
+  const Buffer data = options.rootRank == rank_ ? plan.staging.unchanged(tensor, "tensor")
                                                 : plan.staging.output(tensor, "tensor");
   plan.calls.push_back(detail::broadcast_call(data, root_of(options.rootRank), plan.options));
   return execute(plan, OpType::BROADCAST, "instep:broadcast", tensors, tensors);
@@ -169,9 +220,11 @@ Handle Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& option
 
 Handle Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   Plan plan(*this, options.timeout, options.asyncOp);
-  plan.calls.push_back(
-      detail::reduce_call(plan.staging.in_place(only(tensors, "tensors"), "tensor"),
-                          op_of(options.reduceOp), root_of(options.rootRank), plan.options));
+  const at::Tensor& tensor = only(tensors, "tensors");
+  const Op op = plan.reduction(options.reduceOp, tensor);
+  const Buffer data = options.rootRank == rank_ ? plan.staging.in_place(tensor, "tensor")
+                                                : plan.staging.unchanged(tensor, "tensor");
+  plan.calls.push_back(detail::reduce_call(data, op, root_of(options.rootRank), plan.options));
   return execute(plan, OpType::REDUCE, "instep:reduce", tensors, tensors);
 }
 
@@ -179,8 +232,9 @@ Handle Backend::all_reduce_each(Tensors& tensors, const c10d::AllreduceOptions& 
                                 OpType type) {
   Plan plan(*this, options.timeout, options.asyncOp);
   for (const at::Tensor& tensor : tensors) {
-    plan.calls.push_back(detail::all_reduce_call(plan.staging.in_place(tensor, "tensor"),
-                                                 op_of(options.reduceOp), plan.options));
+    const Op op = plan.reduction(options.reduceOp, tensor);
+    plan.calls.push_back(
+        detail::all_reduce_call(plan.staging.in_place(tensor, "tensor"), op, plan.options));
   }
   return execute(plan, type, "instep:all_reduce", tensors, tensors);
 }
@@ -291,10 +345,10 @@ Handle Backend::scatter(Tensors& outputs, TensorLists& inputs,
 Handle Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                const c10d::ReduceScatterOptions& options) {
   Plan plan(*this, options.timeout, options.asyncOp);
-  plan.calls.push_back(
-      detail::reduce_scatter_call(plan.staging.inputs(only(inputs, "inputs"), "input_list"),
-                                  plan.staging.output(only(outputs, "outputs"), "output"),
-                                  op_of(options.reduceOp), plan.options));
+  const Op op = plan.reduction(options.reduceOp, only(outputs, "outputs"));
+  plan.calls.push_back(detail::reduce_scatter_call(
+      plan.staging.inputs(only(inputs, "inputs"), "input_list"),
+      plan.staging.output(only(outputs, "outputs"), "output"), op, plan.options));
   return execute(plan, OpType::REDUCE_SCATTER, "instep:reduce_scatter", inputs.front(), outputs);
 }
 
@@ -310,18 +364,18 @@ Handle Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& input
   check_pairs(outputs, inputs);
   Plan plan(*this, options.timeout, options.asyncOp);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Op op = plan.reduction(options.reduceOp, inputs[i]);
     plan.calls.push_back(detail::reduce_scatter_call(plan.staging.input(inputs[i], "input"),
-                                                     plan.staging.output(outputs[i], "output"),
-                                                     op_of(options.reduceOp), plan.options));
+                                                     plan.staging.output(outputs[i], "output"), op,
+                                                     plan.options));
   }
   return execute(plan, OpType::_REDUCE_SCATTER_BASE, "instep:reduce_scatter", inputs, outputs);
 }
 
 Handle Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
   Plan plan(*this, options.timeout, options.asyncOp);
-  Tensors sources;
-  for (const at::Tensor& input : inputs) sources.push_back(apart_from(input, outputs));
-  plan.calls.push_back(detail::all_to_all_call(plan.staging.inputs(sources, "input_tensor_list"),
+  if (overlap(inputs, outputs)) plan.staging.copy_inputs();
+  plan.calls.push_back(detail::all_to_all_call(plan.staging.inputs(inputs, "input_tensor_list"),
                                                plan.staging.outputs(outputs, "output_tensor_list"),
                                                plan.options));
   return execute(plan, OpType::ALLTOALL, "instep:all_to_all", inputs, outputs);
@@ -332,9 +386,9 @@ Handle Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                               std::vector<std::int64_t>& input_splits,
                               const c10d::AllToAllOptions& options) {
   Plan plan(*this, options.timeout, options.asyncOp);
+  if (overlap({input}, {output})) plan.staging.copy_inputs();
   plan.calls.push_back(detail::all_to_all_call(
-      split_rows(plan.staging.input(apart_from(input, {output}), "input"), input_splits, size_,
-                 "input_split_sizes"),
+      split_rows(plan.staging.input(input, "input"), input_splits, size_, "input_split_sizes"),
       split_rows(plan.staging.output(output, "output"), output_splits, size_, "output_split_sizes"),
       plan.options));
   return execute(plan, OpType::ALLTOALL_BASE, "instep:all_to_all", {input}, {output});

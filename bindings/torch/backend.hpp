@@ -19,8 +19,12 @@ class Backend final : public c10d::Backend {
   [[nodiscard]] const Group& group() const { return group_; }
 
   [[nodiscard]] const std::string getBackendName() const override { return "instep"; }  // NOLINT
-  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
-  void setTimeout(std::chrono::milliseconds timeout) override { options_->timeout = timeout; }
+  c10::intrusive_ptr<Options> getBackendOptions() override;
+  void setTimeout(Timeout timeout) override { timeout_.store(timeout, std::memory_order_relaxed); }
+  c10d::ErrorType getError() override;
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override;
   void shutdown() override { detail::Access::close(group_); }
@@ -74,6 +78,9 @@ class Backend final : public c10d::Backend {
   struct Plan {
     Plan(const Backend& backend, std::chrono::milliseconds timeout, bool is_async);
 
+    /// The core's reduction. Ask before any tensor is staged.
+    Op reduction(const c10d::ReduceOp& op, const at::Tensor& like);
+
     CallOptions options{std::source_location()};
     bool asynchronous;
     Staging staging;
@@ -86,9 +93,9 @@ class Backend final : public c10d::Backend {
                          c10d::OpType type);
   Handle receive(Tensors& tensors, int source, int tag, c10d::OpType type, const char* title);
 
-  // In this order, options_ lies where Gloo's does. PaddedOptions says why that matters.
   Group group_;
-  c10::intrusive_ptr<Options> options_;
+  std::shared_ptr<PendingFutures> futures_ = std::make_shared<PendingFutures>(group_);
+  std::atomic<Timeout> timeout_;         // Relaxed: it guards no data.
   std::atomic<std::uint64_t> calls_{0};  // Relaxed: only a statistic.
 };
 

@@ -40,30 +40,31 @@ class BackendNetwork final : public detail::Network {
   c10::intrusive_ptr<c10d::Backend> backend_;
 };
 
-const Group& group_at(std::int64_t pointer) {
-  return *reinterpret_cast<const Group*>(pointer);  // NOLINT(performance-no-int-to-ptr)
+/// Null if another backend carries the process group's CPU tensors.
+c10::intrusive_ptr<Backend> backend_of(const ProcessGroup& holder) {
+  return c10::dynamic_intrusive_pointer_cast<Backend>(holder->getBackend(c10::DeviceType::CPU));
 }
 
+/// An operator cannot return a backend, but it can put one into a process group.
 void install_backend(const ProcessGroup& holder, std::int64_t group, std::int64_t timeout_ms) {
   holder->setBackend(
       c10::DeviceType::CPU, c10d::ProcessGroup::BackendType::CUSTOM,
-      c10::make_intrusive<Backend>(group_at(group), std::chrono::milliseconds(timeout_ms)));
+      c10::make_intrusive<Backend>(detail::Access::group_with(group), Timeout(timeout_ms)));
 }
 
-/// 0 if another backend carries the process group's CPU tensors.
-std::int64_t group_of(const ProcessGroup& holder) {
-  const auto* const backend =
-      dynamic_cast<const Backend*>(holder->getBackend(c10::DeviceType::CPU).get());
-  return backend == nullptr ? 0 : reinterpret_cast<std::int64_t>(&backend->group());
+std::optional<std::int64_t> group_of(const ProcessGroup& holder) {
+  const auto backend = backend_of(holder);
+  return backend ? std::optional(detail::Access::handle_of(backend->group())) : std::nullopt;
 }
 
 void set_timeout(const ProcessGroup& holder, std::int64_t timeout_ms) {
-  holder->getBackend(c10::DeviceType::CPU)->setTimeout(std::chrono::milliseconds(timeout_ms));
+  holder->getBackend(c10::DeviceType::CPU)->setTimeout(Timeout(timeout_ms));
 }
 
 void attach_network(const ProcessGroup& holder, std::int64_t group) {
   detail::Access::attach(
-      group_at(group), std::make_shared<BackendNetwork>(holder->getBackend(c10::DeviceType::CPU)));
+      detail::Access::group_with(group),
+      std::make_shared<BackendNetwork>(holder->getBackend(c10::DeviceType::CPU)));
 }
 
 }  // namespace
@@ -73,6 +74,10 @@ TORCH_LIBRARY(instep, library) {
   library.def("group_of", group_of);
   library.def("set_timeout", set_timeout);
   library.def("attach_network", attach_network);
+  // Python implements this one, since it has the means to connect Gloo. See Backend::split.
+  library.def(
+      "join(__torch__.torch.classes.c10d.ProcessGroup holder, str name, int[] job_ranks, int "
+      "timeout_ms) -> ()");
 }
 
 }  // namespace instep::adapter

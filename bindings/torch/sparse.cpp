@@ -2,10 +2,17 @@
 
 #include <ATen/ATen.h>
 
+#include "instep/detail/access.hpp"
 #include "staging.hpp"
 
 namespace instep::adapter {
 namespace {
+
+void all_gather(const Group& group, ConstBuffer input, Blocks output, const CallOptions& options) {
+  detail::Call call = detail::all_gather_call(input, std::move(output), options);
+  call.sequence = detail::Sequence::backend;
+  detail::Access::run(group, call);
+}
 
 /// Every rank's rows, one after another.
 at::Tensor all_rows(Group& group, const at::Tensor& rows, const std::vector<std::int64_t>& counts,
@@ -14,8 +21,8 @@ at::Tensor all_rows(Group& group, const at::Tensor& rows, const std::vector<std:
   shape.front() = std::reduce(counts.begin(), counts.end());
   at::Tensor all = at::empty(shape, at::TensorOptions(rows.dtype()));
   Staging staging;
-  group.all_gather(staging.input(rows, "tensor"),
-                   staging.outputs(all.split_with_sizes(counts), "tensor"), options);
+  all_gather(group, staging.input(rows.cpu().contiguous().resolve_conj().resolve_neg(), "tensor"),
+             staging.outputs(all.split_with_sizes(counts), "tensor"), options);
   return all;
 }
 
@@ -33,7 +40,7 @@ void all_reduce_sparse(Group& group, at::Tensor& tensor, Op op, const CallOption
   const at::Tensor mine = tensor.coalesce();
   const std::int64_t count = mine._nnz();
   std::vector<std::int64_t> counts(static_cast<std::size_t>(group.size()));
-  group.all_gather(std::span(&count, 1), std::span(counts), named);
+  all_gather(group, std::span(&count, 1), std::span(counts), named);
   const at::Tensor indices = all_rows(group, mine._indices().t(), counts, named).t();
   at::Tensor values = all_rows(group, mine._values(), counts, named);
   if (at::isReducedFloatingType(values.scalar_type())) values = values.to(at::kFloat);

@@ -58,11 +58,15 @@ Buffer Staging::stage(const at::Tensor& tensor, std::string_view name, Use use) 
                         !tensor.is_quantized() && !tensor.is_meta(),
                     name, " must be a dense tensor with data");
   at::Tensor plain = tensor;
-  if (!tensor.is_cpu() || !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
+  const bool widens =
+      widens_ && at::isIntegralType(tensor.scalar_type(), false) && tensor.itemsize() < 8;
+  if (widens || (copies_inputs_ && use == Use::read) || !tensor.is_cpu() ||
+      !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    plain = at::empty(tensor.sizes(), at::TensorOptions(tensor.dtype()));
-    if (use != Use::write) plain.copy_(tensor);
-    if (use != Use::read) copies_.emplace_back(tensor, plain);
+    plain = at::empty(tensor.sizes(), at::TensorOptions(widens ? at::kLong : tensor.scalar_type()));
+    if (use != Use::write && tensor.is_cpu()) reads_.emplace_back(tensor, plain);
+    if (use != Use::write && !tensor.is_cpu()) plain.copy_(tensor);
+    if (use != Use::read) writes_.emplace_back(tensor, plain);
     uses_device_ = uses_device_ || !tensor.is_cpu();
   }
   // FSDP frees a tensor's storage and keeps its shape.
@@ -87,6 +91,10 @@ Buffer Staging::in_place(const at::Tensor& tensor, std::string_view name) {
   return stage(tensor, name, Use::both);
 }
 
+Buffer Staging::unchanged(const at::Tensor& tensor, std::string_view name) {
+  return stage(tensor, name, Use::read);
+}
+
 ConstBlocks Staging::inputs(const std::vector<at::Tensor>& tensors, std::string_view name) {
   TORCH_CHECK_VALUE(!tensors.empty(), name, " is empty");
   std::vector<ConstBuffer> blocks;
@@ -103,11 +111,18 @@ Blocks Staging::outputs(const std::vector<at::Tensor>& tensors, std::string_view
   return blocks;
 }
 
-void Staging::write_back() const {
-  if (copies_.empty()) return;
-  // This may be a thread without the caller's inference and grad modes; below autograd none apply.
+// Either may run on a thread without the caller's inference and grad modes; below autograd none
+// apply.
+void Staging::read() const {
+  if (reads_.empty()) return;
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  for (const auto& [target, results] : copies_) copy_into(target, results);
+  for (const auto& [source, copy] : reads_) copy.copy_(source);
+}
+
+void Staging::write_back() const {
+  if (writes_.empty()) return;
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  for (const auto& [target, results] : writes_) copy_into(target, results);
 }
 
 }  // namespace instep::adapter

@@ -19,12 +19,21 @@ class Staging {
   Buffer output(const at::Tensor& tensor, std::string_view name);
   Buffer in_place(const at::Tensor& tensor, std::string_view name);
 
+  /// An input of a call that takes one buffer for both directions, and will not write this one.
+  Buffer unchanged(const at::Tensor& tensor, std::string_view name);
   ConstBlocks inputs(const std::vector<at::Tensor>& tensors, std::string_view name);
   Blocks outputs(const std::vector<at::Tensor>& tensors, std::string_view name);
+
+  /// Both apply to the tensors that are staged afterwards. The second makes narrow integers int64.
+  void copy_inputs() { copies_inputs_ = true; }
+  void widen_integers() { widens_ = true; }
 
   /// A device's streams belong to the calling thread, so such a call must run there.
   [[nodiscard]] bool uses_device() const { return uses_device_; }
 
+  /// Inputs on the CPU are copied only when their call is due: an earlier one may yet change them.
+  [[nodiscard]] bool must_read() const { return !reads_.empty(); }
+  void read() const;
   void write_back() const;
 
  private:
@@ -33,7 +42,11 @@ class Staging {
   Buffer stage(const at::Tensor& tensor, std::string_view name, Use use);
 
   c10::SmallVector<at::Tensor, 2> held_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> copies_;  // The user's tensor and its stand-in.
+  // Each pair is the user's tensor and its copy.
+  std::vector<std::pair<at::Tensor, at::Tensor>> reads_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> writes_;
+  bool copies_inputs_ = false;
+  bool widens_ = false;
   bool uses_device_ = false;
 };
 

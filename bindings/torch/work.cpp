@@ -30,15 +30,22 @@ TorchWork::TorchWork(int rank, c10d::OpType type, const char* title,
                  at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
       results_(std::move(results)) {}
 
-void TorchWork::run(const Group& group, std::span<const detail::Call> calls,
-                    const Staging& staging) {
+void TorchWork::run(const Group& group, std::span<detail::Call> calls, const Staging& staging) {
+  if (staging.must_read()) calls.front().prepare = [&] { staging.read(); };
   for (const detail::Call& call : calls) Access::run(group, call);
   staging.write_back();
   complete(nullptr);
 }
 
-void TorchWork::start(const Group& group, std::span<const detail::Call> calls, Staging staging) {
+void TorchWork::start(const Group& group, std::span<detail::Call> calls, Staging staging,
+                      std::shared_ptr<PendingFutures> futures) {
   const auto held = std::make_shared<Staging>(std::move(staging));
+  if (!futures) {
+    held->read();
+  } else if (held->must_read()) {
+    calls.front().prepare = [held] { held->read(); };
+  }
+  futures_ = std::move(futures);
   for (const detail::Call& call : calls.first(calls.size() - 1)) {
     std::ignore = Access::start(group, call, [held](const std::exception_ptr&) {});
   }
@@ -52,6 +59,7 @@ void TorchWork::start(const Group& group, std::span<const detail::Call> calls, S
     }
     work->complete(error ? detail::runtime().translate(error) : nullptr);
   });
+  if (futures_) futures_->note_call();
 }
 
 void TorchWork::complete(const std::exception_ptr& error) {
@@ -95,6 +103,7 @@ c10::intrusive_ptr<c10::ivalue::Future> TorchWork::getFuture() {
     future_ = c10::make_intrusive<c10::ivalue::Future>(
         c10::ListType::create(c10::TensorType::get()), devices);
     if (outcome_) settle(*future_, *outcome_, results_);
+    if (!outcome_ && futures_) futures_->add(future_);
   }
   if (last_) Access::expect_unseen_wait(*last_);
   return future_;

@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "instep/detail/access.hpp"
+#include "pending_futures.hpp"
 #include "staging.hpp"
 
 namespace instep::adapter {
@@ -20,8 +21,10 @@ class TorchWork final : public c10d::Work {
             std::vector<at::Tensor> results);
 
   /// Runs `calls` on this thread.
-  void run(const Group& group, std::span<const detail::Call> calls, const Staging& staging);
-  void start(const Group& group, std::span<const detail::Call> calls, Staging staging);
+  void run(const Group& group, std::span<detail::Call> calls, const Staging& staging);
+  /// `futures` is null for a message.
+  void start(const Group& group, std::span<detail::Call> calls, Staging staging,
+             std::shared_ptr<PendingFutures> futures);
   void complete(const std::exception_ptr& error);
 
   bool wait(std::chrono::milliseconds timeout) override;
@@ -31,6 +34,7 @@ class TorchWork final : public c10d::Work {
 
  private:
   std::vector<at::Tensor> results_;
+  std::shared_ptr<PendingFutures> futures_;
   std::optional<instep::Work> last_;  // Calls end in order, so the last stands for all.
 
   std::mutex future_mutex_;

@@ -11,6 +11,7 @@ from instep._comm.values import all_gather, barrier, broadcast, gather, once, sc
 from instep._data.loader import Loader
 from instep._data.prepare import prepare
 from instep._data.shard_sampler import ShardSampler
+from instep._job import backend as _backend
 from instep._job.init import init, rank, world_size
 from instep._job.spawn import spawn
 from instep._predict.assemble import assemble
@@ -25,7 +26,6 @@ from instep._support.errors import (
     TimeoutError,
 )
 from instep._torch import adapter as _adapter  # noqa: F401 (scripts call _adapter.build())
-from instep._torch import backend as _backend
 
 __all__ = [
     "DeadlockError",

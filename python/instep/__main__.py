@@ -3,33 +3,31 @@
 import argparse
 import sys
 
-from instep._cli import bench as _bench
-from instep._cli import doctor
-from instep._cli import status as _status
+from instep._cli import bench, doctor, status
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="instep")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="check the installation and build the torch adapter")
-    status = commands.add_parser("status", help="show what the ranks on this host are doing")
-    status.add_argument("--json", action="store_true", help="print a JSON list, one item per rank")
-    bench = commands.add_parser("bench", help="compare instep with Gloo on this host")
-    bench.add_argument(
-        "parts", nargs="*", help=f"some of: {', '.join(_bench.PARTS)} (default: all)"
+    showing = commands.add_parser("status", help="show what the ranks on this host are doing")
+    showing.add_argument("--json", action="store_true", help="print a JSON list, one item per rank")
+    timing = commands.add_parser("bench", help="compare instep with Gloo on this host")
+    timing.add_argument(
+        "parts", nargs="*", help=f"some of: {', '.join(bench.PARTS)} (default: all)"
     )
-    bench.add_argument("--ranks", type=int, default=2)
+    timing.add_argument("--ranks", type=int, default=2)
     arguments = parser.parse_args()
     if arguments.command == "doctor":
         return doctor.examine()
     if arguments.command == "status":
-        _status.show(arguments.json)
+        status.show(arguments.json)
         return 0
-    if unknown := set(arguments.parts) - set(_bench.PARTS):
-        bench.error(f"no part is called {', '.join(sorted(unknown))}")
+    if unknown := set(arguments.parts) - set(bench.PARTS):
+        timing.error(f"no part is called {', '.join(sorted(unknown))}")
     if arguments.ranks < 2:
-        bench.error("--ranks must be at least 2")
-    _bench.run(arguments.parts or _bench.PARTS, arguments.ranks)
+        timing.error("--ranks must be at least 2")
+    bench.run(arguments.parts or bench.PARTS, arguments.ranks)
     return 0
 
 

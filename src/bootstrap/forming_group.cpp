@@ -1,18 +1,64 @@
 #include "bootstrap/forming_group.hpp"
 
-namespace instep::detail {
+#include <unistd.h>
 
-FormingGroup::FormingGroup(const JoinRequest& request)
+#include <algorithm>
+
+#include "os/tcp_socket.hpp"
+
+namespace instep::detail {
+namespace {
+
+/// Most set-ups are over by then, and need no probes.
+constexpr std::chrono::milliseconds before_probing{100};
+/// A rank that gives up tells why before it goes, so its going is reported only after this.
+constexpr std::chrono::milliseconds patience_for_cause{200};
+
+PeerInfo info_for(const JoinRequest& request) {
+  const std::size_t chunk_bytes = request.settings.chunk_bytes;
+  return {.size = request.position.size,
+          .nonce = os::random_number() | 1U,
+          .machine = os::host_identity(),
+          .host = request.settings.host,
+          .pid_namespace = os::pid_namespace(),
+          .pid = ::getpid(),
+          .network_chunk_bytes = chunk_bytes != 0 ? std::min(chunk_bytes, tuning::network_chunk)
+                                                  : tuning::network_chunk};
+}
+
+}  // namespace
+
+FormingGroup::FormingGroup(const JoinRequest& request, std::string step)
     : Members(*request.process_state, request.options.name, request.position),
       Wait({.members = *this,
             .settings = request.settings,
             .timeout = request.patience.value_or(request.options.timeout),
             .pace = Pace::poll}),
       request_(request),
-      parent_(request.parent ? &Access::core(*request.parent).group_state() : nullptr) {}
+      step_(std::move(step)),
+      parent_(request.parent ? &Access::core(*request.parent).group_state() : nullptr),
+      own_info_(info_for(request)) {
+  if (me().rank < 0 || me().rank >= me().size) {
+    throw std::invalid_argument("rank " + std::to_string(me().rank) + " is not one of " +
+                                std::to_string(me().size));
+  }
+  if (request.options.timeout.count() < 0) throw std::invalid_argument("timeout is negative");
+  process_state().note_thread();
+  if (request.is_whole_job()) process_state().set_job(0, me());
+}
 
-void FormingGroup::follow(int rank, int pid) {
-  followed_.try_emplace(rank, pid, os::open_pidfd(pid));
+void FormingGroup::watch(int rank, const PeerInfo& info) {
+  const auto known = watched_.find(rank);
+  if (rank == me().rank || (known != watched_.end() && known->second.info.nonce == info.nonce &&
+                            known->second.info.endpoint.port == info.endpoint.port)) {
+    return;
+  }
+  Watched peer{.info = info};
+  if (info.distance_to(own_info_) == Extent::host &&
+      info.pid_namespace == own_info_.pid_namespace) {
+    peer.process.emplace(info.pid, os::open_pidfd(info.pid));
+  }
+  watched_.insert_or_assign(rank, std::move(peer));
 }
 
 void FormingGroup::wait(os::Doorbell& bell, Ready ready, FunctionRef<Ranks()> needed) {
@@ -20,12 +66,25 @@ void FormingGroup::wait(os::Doorbell& bell, Ready ready, FunctionRef<Ranks()> ne
   until(bell, ready);
 }
 
+void FormingGroup::await(const Detached& work, FunctionRef<Ranks()> needed) {
+  wait(work.bell(), [&] { return work.done(); }, needed);
+  if (!work.error()) return;
+  // A store fails when the rank that serves it dies, and that is the better explanation.
+  try {
+    std::rethrow_exception(work.error());
+  } catch (const StoreError&) {
+    const auto deadline = Clock::now() + before_probing + (3 * patience_for_cause);
+    wait(work.bell(), [&] { return Clock::now() > deadline; }, needed);
+    throw;
+  }
+}
+
 std::uint64_t FormingGroup::id() const { return parent_ != nullptr ? parent_->id() : 0; }
 
 Identity FormingGroup::identity(int rank) const {
   if (parent_ != nullptr) return parent_->identity(in_parent(rank));
   return {.process = rank == me().rank ? process_state().process() : 0,
-          .job_rank = request_.parent_ranks.empty() ? rank : in_parent(rank)};
+          .job_rank = request_.is_whole_job() ? rank : in_parent(rank)};
 }
 
 std::vector<PeerState> FormingGroup::states(const Ranks& ranks) {
@@ -38,23 +97,64 @@ std::vector<PeerState> FormingGroup::states(const Ranks& ranks) {
   return states;
 }
 
-std::optional<Failure> FormingGroup::obstacle() {
-  std::vector<Departure> gone;
-  for (const int rank : awaited().ranks) {
-    const auto process = followed_.find(rank);
-    if (parent_ != nullptr) {
-      for (const Departure& each : parent_->departures({in_parent(rank)})) {
-        gone.push_back({rank, each.job_rank, each.how});
-      }
-    } else if (process != followed_.end() && process->second.ended()) {
-      gone.push_back({rank, identity(rank).job_rank, process->second.how_it_ended()});
-    }
+std::optional<std::string> FormingGroup::loss_of(Watched& peer) const {
+  if (peer.process) {
+    return peer.process->ended() ? std::optional(peer.process->how_it_ended()) : std::nullopt;
   }
+  const Endpoint& endpoint = peer.info.endpoint;
+  const auto watched_for = Clock::now() - peer.since;
+  if (endpoint.port == 0 || (!peer.probe && watched_for < before_probing)) return std::nullopt;
+
+  const Seconds host_timeout = request_.settings.host_timeout;
+  std::string nothing;
+  const bool open = peer.probe && os::read_some(peer.probe, nothing, 1);
+  // A port drops its oldest silent callers, so only a second refusal in a row is a loss.
+  const bool refused = !open && peer.reconnected && watched_for < std::chrono::seconds(1);
+  if (refused ||
+      (open && watched_for > host_timeout && os::silence_of(peer.probe) > host_timeout)) {
+    return "has ended, or its address " + endpoint.address +
+           " cannot be reached from here (see INSTEP_ADDRESS, and any firewall)";
+  }
+  if (!open) {
+    peer.reconnected = static_cast<bool>(peer.probe);
+    peer.probe = os::connect_to(endpoint.address, endpoint.port);
+    peer.since = Clock::now();
+    os::keep_in_touch(peer.probe,
+                      std::chrono::duration_cast<std::chrono::seconds>(host_timeout / 10));
+  }
+  return std::nullopt;
+}
+
+std::vector<Departure> FormingGroup::departures() {
+  needed_.value()();  // It may name further ranks to watch.
+  std::vector<Departure> gone;
+  for (int rank = 0; rank < me().size; ++rank) {
+    std::optional<std::string> how;
+    if (parent_ != nullptr) {
+      for (const Departure& each : parent_->departures({in_parent(rank)})) how = each.how;
+    }
+    if (const auto peer = watched_.find(rank); !how && peer != watched_.end()) {
+      if (!peer->second.loss) peer->second.loss = loss_of(peer->second);
+      how = peer->second.loss;
+    }
+    if (how && rank != me().rank) gone.push_back({rank, identity(rank).job_rank, *how});
+  }
+  return gone;
+}
+
+std::optional<Failure> FormingGroup::obstacle() {
   if (parent_ != nullptr && parent_->messages_have_failed() &&
       parent_->cause().kind == Failure::Kind::deadlock) {
     return parent_->cause();
   }
-  return gone.empty() ? std::nullopt : std::optional(explain_loss(waiting(), gone));
+  const std::vector<Departure> gone = departures();
+  if (gone.empty()) {
+    first_loss_.reset();
+    return std::nullopt;
+  }
+  if (!first_loss_) first_loss_ = Clock::now();
+  if (Clock::now() - *first_loss_ < patience_for_cause) return std::nullopt;
+  return explain_loss(waiting(), gone);
 }
 
 }  // namespace instep::detail

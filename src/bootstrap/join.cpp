@@ -1,18 +1,14 @@
 #include "bootstrap/join.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <numeric>
 
 #include "bootstrap/connect.hpp"
-#include "bootstrap/forming_group.hpp"
-#include "bootstrap/launcher.hpp"
-#include "bootstrap/rendezvous.hpp"
-#include "call/wire.hpp"
+#include "bootstrap/host_rendezvous.hpp"
+#include "bootstrap/store_rendezvous.hpp"
 #include "cluster/cluster_engine.hpp"
 #include "diagnosis/words.hpp"
-#include "host/host_engine.hpp"
+#include "os/tcp_socket.hpp"
 
 namespace instep::detail {
 namespace {
@@ -20,160 +16,154 @@ namespace {
 /// How long ranks that a launcher placed on several hosts look for each other on this one.
 constexpr Timeout patience_without_network{5000};
 
-/// What each rank first puts in the store.
-struct PeerInfo {
-  int version = protocol_version;  // Comes first in every version.
-  std::string machine;
-  std::string host;  // The machine and INSTEP_HOST.
-  std::uint64_t nonce = 0;
-  std::uint64_t pid_namespace = 0;
-  int pid = 0;
-  std::uint64_t network_chunk_bytes = 0;  // All use rank 0's.
+constexpr std::array sequences{Sequence::own, Sequence::backend};
 
-  static auto fields(auto& self) {
-    return std::tie(self.version, self.machine, self.host, self.nonce, self.pid_namespace, self.pid,
-                    self.network_chunk_bytes);
+std::vector<Ranks> hosts_of(const std::vector<PeerInfo>& infos) {
+  std::vector<Ranks> hosts;
+  for (int rank = 0; const PeerInfo& info : infos) {
+    auto host = std::ranges::find(hosts, Extent::host, [&](const Ranks& ranks) {
+      return info.distance_to(infos[static_cast<std::size_t>(ranks.front())]);
+    });
+    if (host == hosts.end()) host = hosts.emplace(host);
+    host->push_back(rank++);
   }
-};
+  return hosts;
+}
+
+/// Subgroups that wait for each other differ only in their members.
+std::string step_of(const JoinRequest& request) {
+  return request.is_whole_job() ? "the set-up"
+                                : "the set-up (with " + rank_list(request.parent_ranks) + ")";
+}
 
 class Joining {
  public:
   explicit Joining(const JoinRequest& request)
       : request_(request),
-        settings_(request.settings),
-        kernels_(kernels::select(settings_.kernels)),
-        forming_(request) {
-    if (request.position.rank < 0 || request.position.rank >= request.position.size) {
-      throw std::invalid_argument("rank " + std::to_string(request.position.rank) +
-                                  " is not one of " + std::to_string(request.position.size));
-    }
-    if (request.options.timeout.count() < 0) throw std::invalid_argument("timeout is negative");
-    request.process_state->note_thread();
-    if (is_whole_job()) request.process_state->set_job(0, request.position);
-  }
+        kernels_(kernels::select(request.settings.kernels)),
+        forming_(request, step_of(request)) {}
 
   Group by_name(const std::string& name) {
     Ranks everyone(static_cast<std::size_t>(request_.position.size));
     std::iota(everyone.begin(), everyone.end(), 0);
     const std::uint64_t id = hash_with(0, name);
-    return on_one_host(meet_here(id, id, everyone));
+    meet_on_host(id, id, everyone);
+    return on_one_host();
   }
 
-  Group by_store(Store& store) {
-    const std::vector<PeerInfo> infos = exchange_infos(store);
-    std::vector<Ranks> hosts;
-    for (int rank = 0; const PeerInfo& info : infos) {
-      auto host = std::ranges::find(hosts, info.host, [&](const Ranks& ranks) {
-        return infos[static_cast<std::size_t>(ranks.front())].host;
-      });
-      if (host == hosts.end()) host = hosts.emplace(host);
-      host->push_back(rank++);
-    }
+  Group by_store(const std::shared_ptr<Store>& store) {
+    Peers peers = rendezvous_by_store(store, forming_);
+    const std::vector<Ranks> hosts = hosts_of(peers.infos);
     const Ranks& here = *std::ranges::find_if(hosts, [&](const Ranks& ranks) {
       return std::ranges::count(ranks, request_.position.rank) > 0;
     });
-    auto group_state =
-        meet_here(infos.front().nonce, infos[static_cast<std::size_t>(here.front())].nonce, here);
-    if (hosts.size() == 1) return on_one_host(std::move(group_state));
+    const auto info_of = [&](int rank) { return peers.infos[static_cast<std::size_t>(rank)]; };
+    meet_on_host(info_of(0).nonce, info_of(here.front()).nonce, here);
+    if (hosts.size() == 1) {
+      Group group = on_one_host();
+      prepare(group, false);
+      return group;
+    }
 
-    const bool one_machine =
-        std::ranges::count(infos, infos.front().machine, &PeerInfo::machine) == std::ssize(infos);
-    std::string address = choose_address(settings_, request_.store_host, one_machine);
-    const auto publish = [&](const std::string& listing) {
-      return exchange(store, "listing", listing, [](int, const std::string&) {});
-    };
-    auto engine = std::make_unique<ClusterEngine>(
-        *group_state, std::move(arena_.value()), hosts,
-        connect_hosts(*group_state, settings_, address, publish, forming_), settings_, kernels_,
-        infos.front().network_chunk_bytes);
-    return finish(std::move(group_state), std::move(engine), std::move(hosts), std::move(address));
+    // Others watch this rank's port until they are in the group, so it stays open till then.
+    std::optional<Connector> connector(std::in_place, *group_state_, peers.infos,
+                                       std::move(peers.listener));
+    const std::size_t chunk_bytes = info_of(0).network_chunk_bytes;
+    Group group = across_hosts(hosts, connector->connect(forming_), chunk_bytes);
+    group.barrier(options_with(patience()));
+    connector.reset();
+    prepare(group, true);
+    const NetworkRequest network{.group = Access::handle_of(group),
+                                 .name = std::to_string(info_of(0).nonce),
+                                 .address = info_of(request_.position.rank).endpoint.address};
+    run_on_all(group, patience(), [connect = request_.connect_network, network] {
+      if (connect) connect(network);
+    });
+    return group;
   }
 
  private:
-  [[nodiscard]] bool is_whole_job() const { return request_.parent_ranks.empty(); }
+  [[nodiscard]] Timeout patience() const { return forming_.terms().timeout; }
 
-  /// Publishes `value`, and returns every rank's. `seen` gets each as it comes.
-  std::vector<std::string> exchange(Store& store, const std::string& topic,
-                                    const std::string& value,
-                                    FunctionRef<void(int, const std::string&)> seen) {
-    const auto key = [&](int rank) { return topic + "/" + std::to_string(rank); };
-    store.set(key(request_.position.rank), value);
-    std::vector<std::string> values(static_cast<std::size_t>(request_.position.size));
-    Ranks missing(values.size());
-    std::iota(missing.begin(), missing.end(), 0);
-    const auto all_here = [&] {
-      std::erase_if(missing, [&](int rank) {
-        const auto found = store.get(key(rank));
-        if (found) seen(rank, values[static_cast<std::size_t>(rank)] = *found);
-        return found.has_value();
-      });
-      return missing.empty();
-    };
-    os::Doorbell unrung;
-    forming_.wait(unrung, all_here, [&] { return missing; });
-    return values;
+  static CallOptions options_with(Timeout timeout) {
+    return CallOptions(std::source_location()).with_label("the set-up").with_timeout(timeout);
   }
 
-  std::vector<PeerInfo> exchange_infos(Store& store) {
-    const std::string machine = os::host_identity();
-    const PeerInfo mine{
-        .machine = machine,
-        .host = machine + "/" + settings_.host,
-        .nonce = os::random_number(),
-        .pid_namespace = os::pid_namespace(),
-        .pid = ::getpid(),
-        .network_chunk_bytes = settings_.chunk_bytes != 0
-                                   ? std::min(settings_.chunk_bytes, tuning::network_chunk)
-                                   : tuning::network_chunk};
-    std::vector<PeerInfo> infos(static_cast<std::size_t>(request_.position.size));
-    exchange(store, "info", wire::encode(mine), [&](int rank, const std::string& bytes) {
-      const auto info = wire::decode<PeerInfo>(bytes);
-      const int version = wire::decode<int>(bytes).value_or(0);
-      if (!info || version != protocol_version) other_version(rank, version).raise();
-      if (info->host == mine.host && info->pid_namespace == mine.pid_namespace) {
-        forming_.follow(rank, info->pid);
-      }
-      infos[static_cast<std::size_t>(rank)] = *info;
-    });
-    return infos;
-  }
-
-  std::unique_ptr<GroupState> meet_here(std::uint64_t id, std::uint64_t socket,
-                                        const Ranks& ranks) {
-    Host host = meet(std::to_string(socket), ranks, forming_, settings_, forming_);
-    arena_.emplace(std::move(host.arena));
+  void meet_on_host(std::uint64_t id, std::uint64_t socket, const Ranks& ranks) {
+    Host host =
+        rendezvous_on_host(std::to_string(socket), ranks, forming_, request_.settings, forming_);
+    arenas_ = std::move(host.arenas);
     ProcessState& process_state = *request_.process_state;
-    if (is_whole_job()) process_state.set_job(id, request_.position);
-    if (is_whole_job() || arena_->header().crowded) {
-      process_state.set_crowded(arena_->header().crowded);
+    const bool crowded = arenas_.front().header().crowded;
+    if (request_.is_whole_job()) process_state.set_job(id, request_.position);
+    if (request_.is_whole_job() || crowded) process_state.set_crowded(crowded);
+    group_state_ = std::make_unique<GroupState>(process_state, request_.options.name,
+                                                request_.position, id, std::move(host.local));
+  }
+
+  Group on_one_host() {
+    return finish({group_state_->everyone()}, [&](Arena arena, Sequence sequence) {
+      return std::make_unique<HostEngine>(group_state_->local(), std::move(arena), sequence,
+                                          kernels_);
+    });
+  }
+
+  Group across_hosts(const std::vector<Ranks>& hosts, std::map<int, Contact> contacts,
+                     std::size_t chunk_bytes) {
+    const auto control = std::make_shared<Control>(*group_state_, std::move(contacts),
+                                                   request_.settings, chunk_bytes);
+    return finish(hosts, [&](Arena arena, Sequence sequence) {
+      return std::make_unique<ClusterEngine>(*group_state_, std::move(arena), sequence, hosts,
+                                             control, kernels_, chunk_bytes);
+    });
+  }
+
+  template <class MakeEngine>
+  Group finish(std::vector<Ranks> hosts, MakeEngine make_engine) {
+    PerSequence<std::unique_ptr<Engine>> engines;
+    for (const Sequence sequence : sequences) {
+      engines[index_of(sequence)] = make_engine(std::move(arenas_[index_of(sequence)]), sequence);
     }
-    return std::make_unique<GroupState>(process_state, request_.options.name, request_.position, id,
-                                        std::move(host.local));
-  }
-
-  Group on_one_host(std::unique_ptr<GroupState> group_state) {
-    auto engine =
-        std::make_unique<HostEngine>(group_state->local(), std::move(arena_.value()), kernels_);
-    std::vector<Ranks> hosts{group_state->everyone()};
-    return finish(std::move(group_state), std::move(engine), std::move(hosts), "");
-  }
-
-  Group finish(std::unique_ptr<GroupState> group_state, std::unique_ptr<Engine> engine,
-               std::vector<Ranks> hosts, std::string address) {
     return Group(Core::create({.process_state = request_.process_state,
-                               .settings = settings_,
+                               .settings = request_.settings,
                                .timeout = request_.options.timeout,
                                .hosts = std::move(hosts),
-                               .address = std::move(address),
-                               .group_state = std::move(group_state),
-                               .engine = std::move(engine)}));
+                               .group_state = std::move(group_state_),
+                               .engines = std::move(engines)}));
+  }
+
+  void prepare(Group& group, bool spans_hosts) {
+    run_on_all(group, no_timeout, [prepare = request_.prepare, spans_hosts] {
+      if (prepare) prepare(spans_hosts);
+    });
+  }
+
+  /// Returns once every rank has run `step`. One that fails ends the group.
+  static void run_on_all(Group& group, Timeout timeout, std::function<void()> step) {
+    Core& core = Access::core(group);
+    const CallOptions options = options_with(timeout);
+    const Detached work([step = std::move(step)](const std::stop_token&) { step(); });
+    core.await(work.bell(), [&] { return work.done(); }, options);
+    try {
+      if (work.error()) std::rethrow_exception(work.error());
+    } catch (const std::exception& error) {
+      // Connecting fails when a peer dies, and that is the better explanation.
+      const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(500);
+      core.await(
+          work.bell(),
+          [&] { return group.size() == 1 || std::chrono::steady_clock::now() > deadline; },
+          options);
+      core.abort(std::string("could not be set up: ") + error.what());
+      throw;
+    }
+    group.barrier(options);
   }
 
   const JoinRequest& request_;
-  const Settings& settings_;
   const kernels::Kernels& kernels_;
   FormingGroup forming_;
-  std::optional<Arena> arena_;
+  std::vector<Arena> arenas_;
+  std::unique_ptr<GroupState> group_state_;
 };
 
 }  // namespace
@@ -182,8 +172,34 @@ Group join_by_name(const std::string& name, const JoinRequest& request) {
   return Joining(request).by_name(name);
 }
 
-Group join_by_store(Store& store, const JoinRequest& request) {
+Group join_by_store(const std::shared_ptr<Store>& store, const JoinRequest& request) {
   return Joining(request).by_store(store);
+}
+
+void reach_store(const Launch& launch, Timeout timeout, std::function<void()> connect) {
+  const StoreAddress& store = launch.store.value();
+  if (store.port <= 0 || store.port > 65535) {
+    throw std::invalid_argument("MASTER_PORT is " + std::to_string(store.port) +
+                                ", which is not a port");
+  }
+  const JoinRequest request{.position = launch.position, .patience = timeout};
+  FormingGroup forming(
+      request, "the set-up (at the store " + store.host + ":" + std::to_string(store.port) + ")");
+  const Detached work([store, connect = std::move(connect)](const std::stop_token& stop) {
+    // A pod's name resolves only once it is up, so a name that does not is no error.
+    constexpr int tries_before_warning = 20;
+    for (int tries = 1; !os::address_of_name(store.host); ++tries) {
+      if (tries == tries_before_warning) {
+        warn("MASTER_ADDR is \"" + store.host + "\", which does not resolve yet; waiting for it");
+      }
+      if (!Detached::pause(stop, std::chrono::milliseconds(250))) return;
+    }
+    while (!store.served_here && !os::accepts_connections(store.host, store.port)) {
+      if (!Detached::pause(stop, tuning::tick)) return;
+    }
+    connect();
+  });
+  forming.await(work, [] { return Ranks{0}; });
 }
 
 Group join_by_launcher(const GroupOptions& options) {

@@ -14,9 +14,10 @@ namespace instep::detail {
 struct Frame {
   enum class Kind : std::uint8_t {
     message,  ///< A whole small message.
-    offer,    ///< A large message is waiting for its receive.
+    offer,    ///< A message is waiting for its receive.
     accept,   ///< The receive of offer number `tag` is ready.
     data,     ///< The next piece of offer number `tag`.
+    credit,   ///< Small messages that cost `count` have been received.
   };
 
   Kind kind = Kind::message;

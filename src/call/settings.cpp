@@ -39,6 +39,7 @@ Settings Settings::from_environment() {
   const std::string interfaces = variable("GLOO_SOCKET_IFNAME").value_or("");
   settings.address =
       variable("INSTEP_ADDRESS").value_or(interfaces.substr(0, interfaces.find(',')));
+  settings.restartable = variable("TORCHELASTIC_RUN_ID").has_value();
   settings.kernels = variable("INSTEP_KERNELS").value_or("");
   settings.chunk_bytes = static_cast<std::size_t>(
       number_from("INSTEP_CHUNK_BYTES", 0, 64, "a number of bytes from 64 to 10^9"));

@@ -45,6 +45,9 @@ inline constexpr std::size_t sliced_all_reduce_from = 16 * KiB;
 inline constexpr std::size_t beyond_cache_from = 16 * MiB;
 /// Up to here, a message is sent without waiting for its receive.
 inline constexpr std::size_t eager_message = 16 * KiB;
+/// What a rank may hold of such messages that it has not received, divided among its peers.
+inline constexpr std::size_t unreceived_bytes = 64 * MiB;
+inline constexpr std::size_t least_unreceived_bytes_a_peer = 1 * MiB;
 
 // A wait spins (unless ranks outnumber cores), then yields, then sleeps from tick to tick.
 inline constexpr int spins = 512;

@@ -86,13 +86,31 @@ void Channel::serve(Listener& listener) {
     if (Clock::now() < next_check) continue;
     next_check = Clock::now() + between_silence_checks;
     for (const auto& [rank, connection] : connections_) {
-      if (connection.socket && os::silence_of(connection.socket) > silence_limit_) {
-        drop(rank,
-             "is on a host that is down or cut off: it has been silent for " +
-                 duration_text(silence_limit_.count()) + " (INSTEP_HOST_TIMEOUT)",
-             listener);
-      }
+      if (connection.socket) drop_if_lost(rank, listener);
     }
+  }
+}
+
+void Channel::report_network_error(int rank, const std::string& error) {
+  const std::scoped_lock lock(mutex_);
+  auto& known = connections_.at(rank).network_error;
+  if (!known) known = NetworkError{error};
+}
+
+void Channel::drop_if_lost(int rank, Listener& listener) {
+  const Connection& connection = connections_.at(rank);
+  std::unique_lock lock(mutex_);
+  const std::optional<NetworkError> error = connection.network_error;
+  lock.unlock();
+  if (os::silence_of(connection.socket) > silence_limit_) {
+    drop(rank,
+         "is on a host that is down or cut off: it has been silent for " +
+             duration_text(silence_limit_.count()) + " (INSTEP_HOST_TIMEOUT)",
+         listener);
+  } else if (error && error->stays_unexplained()) {
+    const std::string how = "cannot be reached, since the network failed: " + error->text;
+    send(rank, Topic::goodbye, how);
+    drop(rank, how, listener);
   }
 }
 

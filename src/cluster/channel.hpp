@@ -31,6 +31,16 @@ enum class Topic : std::uint8_t {
   credit,
 };
 
+/// A transfer fails when a peer dies, so the control connections get a moment to say who did.
+struct NetworkError {
+  std::string text;
+  std::chrono::steady_clock::time_point at = std::chrono::steady_clock::now();
+
+  [[nodiscard]] bool stays_unexplained() const {
+    return std::chrono::steady_clock::now() - at > std::chrono::seconds(2);
+  }
+};
+
 class Channel {
  public:
   /// Called on the channel's thread.
@@ -56,12 +66,15 @@ class Channel {
   /// Safe on any thread, and never waits. A message to a lost rank is dropped.
   void send(int rank, Topic topic, std::string_view body);
   void send_to_all(Topic topic, std::string_view body);
+  /// Gives `rank` up as lost, unless the connection soon shows a better reason than `error`.
+  void report_network_error(int rank, const std::string& error);
 
  private:
   struct Connection {
     os::Fd socket;  // Closed, under the lock, only by the channel's thread.
     std::string unsent = {};
     std::string received = {};
+    std::optional<NetworkError> network_error = std::nullopt;
   };
 
   void serve(Listener& listener);
@@ -69,6 +82,7 @@ class Channel {
   Ranks poll(std::chrono::milliseconds limit);
   bool read(int rank, Listener& listener);
   void drop(int rank, const std::string& how, Listener& listener);
+  void drop_if_lost(int rank, Listener& listener);
   void wake();
   bool is_finished();
 

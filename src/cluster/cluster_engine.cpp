@@ -2,13 +2,13 @@
 
 namespace instep::detail {
 
-ClusterEngine::ClusterEngine(GroupState& group_state, Arena arena, std::vector<Ranks> hosts,
-                             std::map<int, Contact> contacts, const Settings& settings,
+ClusterEngine::ClusterEngine(GroupState& group_state, Arena arena, Sequence sequence,
+                             std::vector<Ranks> hosts, std::shared_ptr<Control> control,
                              const kernels::Kernels& kernels, std::size_t chunk_bytes)
     : group_state_(group_state),
-      host_(group_state.local(), std::move(arena), kernels),
-      control_(group_state, std::move(contacts), settings, chunk_bytes),
-      leaders_(group_state, std::move(hosts), control_),
+      host_(group_state.local(), std::move(arena), sequence, kernels),
+      control_(std::move(control)),
+      leaders_(group_state, sequence, std::move(hosts), *control_),
       levels_{.host = host_,
               .leaders = leaders_,
               .kernels = kernels,
@@ -43,11 +43,11 @@ void ClusterEngine::run(const Call& call, Waiter& waiter) {
 
 Link& ClusterEngine::link(int peer) {
   const int local_rank = group_state_.local_rank_of(peer);
-  return local_rank < 0 ? control_.link(peer) : host_.link(local_rank);
+  return local_rank < 0 ? control_->link(peer) : host_.link(local_rank);
 }
 
 void ClusterEngine::attach(const std::shared_ptr<Network>& network) {
-  control_.attach(network);
+  control_->attach(network);
   leaders_.attach(network);
 }
 
@@ -55,11 +55,11 @@ std::int64_t ClusterEngine::add(int owner, int counter, std::int64_t amount, Wai
   if (const int local_rank = group_state_.local_rank_of(owner); local_rank >= 0) {
     return host_.add(local_rank, counter, amount, waiter);
   }
-  const std::uint64_t request = control_.request_add(owner, counter, amount);
+  const std::uint64_t request = control_->request_add(owner, counter, amount);
   std::optional<std::int64_t> earlier;
   waiter.wait(
       group_state_.own_slot().bell,
-      [&] { return (earlier = control_.take_sum(request)).has_value(); },
+      [&] { return (earlier = control_->take_sum(request)).has_value(); },
       [&] { return Ranks{owner}; });
   return earlier.value_or(0);
 }

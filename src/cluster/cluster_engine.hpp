@@ -7,9 +7,9 @@ namespace instep::detail {
 
 class ClusterEngine final : public Engine {
  public:
-  ClusterEngine(GroupState& group_state, Arena arena, std::vector<Ranks> hosts,
-                std::map<int, Contact> contacts, const Settings& settings,
-                const kernels::Kernels& kernels, std::size_t chunk_bytes);
+  ClusterEngine(GroupState& group_state, Arena arena, Sequence sequence, std::vector<Ranks> hosts,
+                std::shared_ptr<Control> control, const kernels::Kernels& kernels,
+                std::size_t chunk_bytes);
 
   void run(const Call& call, Waiter& waiter) override;
   Link& link(int peer) override;
@@ -22,7 +22,7 @@ class ClusterEngine final : public Engine {
 
   GroupState& group_state_;
   HostEngine host_;
-  Control control_;
+  std::shared_ptr<Control> control_;  // Serves both sequences.
   Leaders leaders_;
   Hierarchy levels_;
 };

@@ -8,11 +8,18 @@ namespace {
 /// A rank may finish a call and go while its leader's last digest is still on another connection.
 constexpr std::chrono::milliseconds departure_delay{100};
 
+struct LeaderDigest {
+  bool of_backend = false;
+  CallDigest digest;
+
+  static auto fields(auto& self) { return std::tie(self.of_backend, self.digest); }
+};
+
 struct Answer {
-  std::uint64_t asked = 0;
+  Progress progress;
   Report report;
 
-  static auto fields(auto& self) { return std::tie(self.asked, self.report); }
+  static auto fields(auto& self) { return std::tie(self.progress, self.report); }
 };
 
 /// In the reply, `amount` is the counter's earlier value.
@@ -81,13 +88,14 @@ void Control::attach(const std::shared_ptr<Network>& network) {
   for (auto& [rank, link] : links_) link.attach(network);
 }
 
-void Control::send_digest(int rank, const CallDigest& digest) {
-  channel_.send(rank, Topic::digest, wire::encode(digest));
+void Control::send_digest(int rank, Sequence sequence, const CallDigest& digest) {
+  channel_.send(rank, Topic::digest,
+                wire::encode(LeaderDigest{sequence == Sequence::backend, digest}));
 }
 
-std::optional<CallDigest> Control::take_digest(int rank) {
+std::optional<CallDigest> Control::take_digest(int rank, Sequence sequence) {
   const std::scoped_lock lock(mutex_);
-  std::deque<CallDigest>& digests = peers_.at(rank).digests;
+  std::deque<CallDigest>& digests = peers_.at(rank).digests[index_of(sequence)];
   if (digests.empty()) return std::nullopt;
   const CallDigest digest = digests.front();
   digests.pop_front();
@@ -121,14 +129,14 @@ bool Control::handle(int rank, Topic topic, std::string_view body) {
     case Topic::credit:
       return link(rank).on_credit(body);
     case Topic::digest:
-      return with_decoded<CallDigest>(body, [&](const CallDigest& digest) {
+      return with_decoded<LeaderDigest>(body, [&](const LeaderDigest& sent) {
         const std::scoped_lock lock(mutex_);
-        peer.digests.push_back(digest);
+        peer.digests[index_of(sent.of_backend ? Sequence::backend : Sequence::own)].push_back(
+            sent.digest);
       });
     case Topic::inquiry: {
-      // Relaxed: it only names who is late.
       const Answer answer{
-          group_state_.own_slot().asked.load(std::memory_order_relaxed),
+          group_state_.progress(group_state_.me().rank),
           read_board(group_state_.process_state().board().memory()).value_or(Report{})};
       channel_.send(rank, Topic::answer, wire::encode(answer));
       return true;
@@ -136,7 +144,7 @@ bool Control::handle(int rank, Topic topic, std::string_view body) {
     case Topic::answer:
       return with_decoded<Answer>(body, [&](Answer answer) {
         const std::scoped_lock lock(mutex_);
-        peer.state.asked = answer.asked;
+        peer.state.progress = answer.progress;
         peer.state.report = std::move(answer.report);
         peer.state.answered = true;
         peer.awaits_answer = false;
@@ -148,7 +156,7 @@ bool Control::handle(int rank, Topic topic, std::string_view body) {
       return with_decoded<MismatchedCall>(body, [&](const MismatchedCall& mismatched) {
         const std::scoped_lock lock(mutex_);
         peer.state.mismatched = mismatched;
-        group_state_.note_mismatch(mismatched.call);
+        group_state_.note_mismatch(mismatched.call, mismatched.crossed);
       });
     case Topic::add:
       return with_decoded<Addition>(body, [&](Addition addition) {

@@ -27,8 +27,8 @@ class Control final : public Remote, private Channel::Listener {
   RemoteLink& link(int rank) { return links_.at(rank); }
 
   /// Leaders' small exchanges within a collective. A digest's arrival rings this rank's bell.
-  void send_digest(int rank, const CallDigest& digest);
-  std::optional<CallDigest> take_digest(int rank);
+  void send_digest(int rank, Sequence sequence, const CallDigest& digest);
+  std::optional<CallDigest> take_digest(int rank, Sequence sequence);
 
   /// Asks the owner's channel thread to add to a counter. Returns the number of the request.
   std::uint64_t request_add(int owner, int counter, std::int64_t amount);
@@ -39,7 +39,7 @@ class Control final : public Remote, private Channel::Listener {
     RemoteState state;
     bool awaits_answer = false;
     std::chrono::steady_clock::time_point departed_at = {};
-    std::deque<CallDigest> digests = {};
+    PerSequence<std::deque<CallDigest>> digests = {};
   };
 
   bool on_message(int rank, Topic topic, std::string_view body) override;

@@ -1,15 +1,11 @@
 #include "cluster/leaders.hpp"
 
 namespace instep::detail {
-namespace {
 
-/// A transfer fails when a peer dies. This long is left for the control channel to say who.
-constexpr std::chrono::seconds patience_for_cause{2};
-
-}  // namespace
-
-Leaders::Leaders(const GroupState& group_state, std::vector<Ranks> hosts, Control& control)
+Leaders::Leaders(const GroupState& group_state, Sequence sequence, std::vector<Ranks> hosts,
+                 Control& control)
     : group_state_(group_state),
+      sequence_(sequence),
       hosts_(std::move(hosts)),
       host_of_(group_state.everyone().size()),
       control_(control) {
@@ -22,12 +18,12 @@ std::vector<CallDigest> Leaders::exchange(std::vector<CallDigest> digests, Waite
   std::vector<std::size_t> silent;
   for (std::size_t host = 0; host < hosts_.size(); ++host) {
     if (host == own_host()) continue;
-    control_.send_digest(hosts_[host].front(), digests[host]);
+    control_.send_digest(hosts_[host].front(), sequence_, digests[host]);
     silent.push_back(host);
   }
   const auto all_heard = [&] {
     std::erase_if(silent, [&](std::size_t host) {
-      const auto digest = control_.take_digest(hosts_[host].front());
+      const auto digest = control_.take_digest(hosts_[host].front(), sequence_);
       if (digest) digests[host] = *digest;
       return digest.has_value();
     });
@@ -47,11 +43,10 @@ std::vector<CallDigest> Leaders::exchange(std::vector<CallDigest> digests, Waite
 
 bool Leaders::has_finished() {
   const std::scoped_lock lock(mutex_);
-  if (!outcome_) return false;
-  if (outcome_->error && std::chrono::steady_clock::now() - outcome_->at > patience_for_cause) {
-    throw Error("the network between the hosts failed: " + *outcome_->error);
+  if (error_ && error_->stays_unexplained()) {
+    throw Error("the network between the hosts failed: " + error_->text);
   }
-  return !outcome_->error;
+  return finished_;
 }
 
 void Leaders::transfer(const std::vector<std::span<std::byte>>& sends,
@@ -59,13 +54,14 @@ void Leaders::transfer(const std::vector<std::span<std::byte>>& sends,
   if (!network_) throw Error("this group spans hosts, but has no network to run its data");
   os::Doorbell& bell = group_state_.own_slot().bell;
   Transfer transfer{.network = network_,
-                    .lane = collective_lane,
+                    .lane = collective_lane(sequence_),
                     .sends = {},
                     .receives = {},
                     .memory = buffers_,
                     .on_end = [this, &bell](const auto& error) {
                       const std::scoped_lock lock(mutex_);
-                      outcome_ = {error, std::chrono::steady_clock::now()};
+                      finished_ = !error;
+                      if (error) error_ = NetworkError{*error};
                       bell.ring();
                     }};
   // Each leader starts with the next host, so that they do not all address the same one at once.
@@ -77,7 +73,7 @@ void Leaders::transfer(const std::vector<std::span<std::byte>>& sends,
   }
   {
     const std::scoped_lock lock(mutex_);
-    outcome_.reset();
+    finished_ = false;
   }
   transfers_.submit(std::move(transfer));
   waiter.wait(bell, [&] { return has_finished(); }, [&] { return group_state_.everyone(); });

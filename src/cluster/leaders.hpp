@@ -13,7 +13,8 @@ struct NetworkBuffers {
 
 class Leaders {
  public:
-  Leaders(const GroupState& group_state, std::vector<Ranks> hosts, Control& control);
+  Leaders(const GroupState& group_state, Sequence sequence, std::vector<Ranks> hosts,
+          Control& control);
 
   void attach(const std::shared_ptr<Network>& network) { network_ = network; }
 
@@ -34,21 +35,18 @@ class Leaders {
                 const std::vector<std::span<std::byte>>& receives, Waiter& waiter);
 
  private:
-  struct Outcome {
-    std::optional<std::string> error;
-    std::chrono::steady_clock::time_point at;
-  };
-
   bool has_finished();
 
   const GroupState& group_state_;
+  Sequence sequence_;
   std::vector<Ranks> hosts_;
   std::vector<std::size_t> host_of_;
   Control& control_;
   std::shared_ptr<Network> network_;
   std::shared_ptr<NetworkBuffers> buffers_ = std::make_shared<NetworkBuffers>();
   std::mutex mutex_;
-  std::optional<Outcome> outcome_;
+  bool finished_ = false;
+  std::optional<NetworkError> error_;
   TransferThread transfers_;
 };
 

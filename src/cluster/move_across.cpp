@@ -130,6 +130,11 @@ class Mover {
   void unpack(std::span<const std::byte> arrived, std::size_t first) const {
     for_each_piece(arrived, [&](const Label& label, std::span<const std::byte> piece) {
       if (label.to != everybody && label.to != levels_.me.rank) return;
+      // A broadcast's buffer is the root's input, which may be read-only.
+      const bool is_input = label.from == levels_.me.rank &&
+                            call_.operation == Operation::broadcast &&
+                            call_.input.whole().data == call_.output.whole().data;
+      if (is_input) return;
       kernels::copy_bytes(piece.subspan(sizeof label),
                           incoming(call_, levels_.me, label.from).value().data + first);
     });

@@ -47,13 +47,14 @@ bool RemoteLink::try_send(const Packet& packet) {
   if (is_piece) {
     const auto piece = uninitialised(packet.payload.size());
     kernels::copy_bytes(packet.payload, piece.get());
-    // A failure here means a lost peer, which the control channel reports.
     outbound_.submit({.network = network,
                       .lane = message_lane,
                       .sends = {{{piece.get(), packet.payload.size()}, peer_}},
                       .receives = {},
                       .memory = piece,
-                      .on_end = [](const auto&) {}});
+                      .on_end = [this](const auto& error) {
+                        if (error) channel_.report_network_error(peer_, *error);
+                      }});
   } else {
     body += std::string_view(reinterpret_cast<const char*>(packet.payload.data()),
                              packet.payload.size());
@@ -86,7 +87,8 @@ bool RemoteLink::on_packet(std::string_view body) {
                    .receives = {{{piece.get(), frame.payload_bytes}, peer_}},
                    .memory = piece,
                    .on_end = [this, &arrival](const auto& error) {
-                     const std::scoped_lock landed(mutex_);
+                     if (error) channel_.report_network_error(peer_, *error);
+                     const std::scoped_lock arrived(mutex_);
                      arrival.whole = !error;
                      own_bell_.ring();
                    }});

@@ -12,8 +12,8 @@
 namespace instep::detail {
 
 /// The network's lanes. Each has its own order.
-inline constexpr int collective_lane = 0;
 inline constexpr int message_lane = 1;
+constexpr int collective_lane(Sequence sequence) { return sequence == Sequence::own ? 0 : 2; }
 
 /// Frames go by the control channel, and the pieces of large messages beside it by the network.
 /// The receiver hands back credit for what it has taken, which bounds what is in flight.

@@ -25,7 +25,7 @@ struct Transfer {
   std::vector<Leg> sends;
   std::vector<Leg> receives;
   std::shared_ptr<const void> memory;  ///< Owns what the legs point to.
-  /// Gets the network's error, if any. Never called once the courier is destroyed.
+  /// Gets the network's error, if any. Never called once the thread is destroyed.
   std::function<void(const std::optional<std::string>&)> on_end;
 };
 

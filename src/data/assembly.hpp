@@ -1,4 +1,4 @@
-// The root's account of volumes that arrive in pieces: what it has, and who must wait.
+// The root's record of volumes that arrive in pieces: what it has, and who must wait.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,9 @@
 
 namespace instep::detail {
 
-/// A volume is open from its first piece until it is whole. To keep few open, a rank that has run
-/// ahead of the others is held, for as long as that can help to close one of its volumes.
+/// A volume is open, and takes memory on the root, from its first piece until it is whole. To keep
+/// few open, the root holds back a rank that has run ahead: it refuses that rank's next piece for
+/// as long as the others may still complete one of that rank's volumes.
 class Assembly {
  public:
   enum class Verdict : std::uint8_t { held, repeated, taken, completes };
@@ -28,8 +29,8 @@ class Assembly {
   /// Returns its number. Without a size it is never whole, and holds nobody.
   std::size_t add_volume(std::optional<std::int64_t> size);
 
-  /// A rank that is held offers the same piece again later. The last unfinished rank that is not
-  /// held is never held, so there is no standstill.
+  /// After `held`, offer the same piece again later. At least one unfinished rank always gets its
+  /// piece taken, so the ranks cannot all be waiting.
   Verdict offer(std::size_t rank, std::size_t volume, std::int64_t index);
   /// The rank has no more pieces.
   void finish(std::size_t rank);

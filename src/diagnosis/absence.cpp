@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "call/settings.hpp"
 #include "diagnosis/words.hpp"
 
 namespace instep::detail {
@@ -78,6 +79,27 @@ std::string explain_delay(const Waiting& waiting, double seconds,
                           const std::vector<PeerState>& late) {
   return rank_name(waiting.rank, waiting.job_rank) + " has waited " + duration_text(seconds) +
          " for " + awaited(late) + " in " + place_of(waiting) + ", and waits on" + activities(late);
+}
+
+Failure explain_other_version(int rank, int version) {
+  return {.kind = Failure::Kind::mismatch,
+          .message = rank_list({rank}) + " speaks version " + std::to_string(version) +
+                     " of instep's protocol, and this rank version " +
+                     std::to_string(protocol_version) + "; install the same instep on every host",
+          .ranks = {rank}};
+}
+
+Failure explain_other_size(int rank, int size, Position me) {
+  return {.kind = Failure::Kind::mismatch,
+          .message = rank_list({rank}) + " expects " + std::to_string(size) + " ranks, but " +
+                     rank_list({me.rank}) + " expects " + std::to_string(me.size),
+          .ranks = {rank}};
+}
+
+Failure explain_giving_up(int rank, const std::string& error) {
+  return {.kind = Failure::Kind::peer_lost,
+          .message = rank_list({rank}) + " could not be set up: " + error,
+          .ranks = {rank}};
 }
 
 }  // namespace instep::detail

@@ -19,6 +19,8 @@ struct Failure {
   std::vector<int> ranks = {};
   /// The first collective that cannot finish. Ranks still in an earlier one finish that.
   std::uint64_t call = 0;
+  /// The same in the group's other sequence of collectives.
+  std::uint64_t other_call = 0;
   /// For a deadlock, every group that the cycle runs through.
   std::vector<std::uint64_t> groups = {};
 
@@ -28,7 +30,7 @@ struct Failure {
   [[noreturn]] void raise() const { std::rethrow_exception(error()); }
 
   static auto fields(auto& self) {
-    return std::tie(self.kind, self.message, self.ranks, self.call, self.groups);
+    return std::tie(self.kind, self.message, self.ranks, self.call, self.other_call, self.groups);
   }
 };
 

@@ -18,14 +18,16 @@ struct Cohort {
   std::vector<int> ranks;
 };
 
-std::vector<Cohort> camps_of(const Descriptions& descriptions) {
+/// A label stands for the details, which may rightly differ, unless `by_details`.
+std::vector<Cohort> cohorts_of(const Descriptions& descriptions, bool by_details) {
   std::vector<Cohort> cohorts;
   for (int rank = 0; const auto& description : descriptions) {
     if (description) {
       auto cohort = std::ranges::find_if(cohorts, [&](const Cohort& other) {
         return other.description->fingerprint == description->fingerprint &&
                other.description->site.text == description->site.text &&
-               (!description->label.empty() || other.description->details == description->details);
+               ((!by_details && !description->label.empty()) ||
+                other.description->details == description->details);
       });
       if (cohort == cohorts.end()) cohort = cohorts.insert(cohort, {&*description, {}});
       cohort->ranks.push_back(rank);
@@ -39,8 +41,9 @@ template <class Test>
 std::vector<int> ranks_where(const std::vector<Cohort>& cohorts, Test test) {
   std::vector<int> ranks;
   for (const Cohort& cohort : cohorts) {
-    if (test(*cohort.description))
+    if (test(*cohort.description)) {
       ranks.insert(ranks.end(), cohort.ranks.begin(), cohort.ranks.end());
+    }
   }
   std::ranges::sort(ranks);
   return ranks;
@@ -48,11 +51,11 @@ std::vector<int> ranks_where(const std::vector<Cohort>& cohorts, Test test) {
 
 /// The ranks outside the largest set that agrees; of equal sets, the lowest rank's is taken as
 /// right.
-std::vector<int> odd_ones_out(const std::vector<Cohort>& cohorts) {
+std::vector<int> odd_ones_out(const std::vector<Cohort>& cohorts, auto CallDescription::* member) {
   std::vector<int> odd = ranks_where(cohorts, [](const CallDescription&) { return true; });
   for (const Cohort& cohort : cohorts) {
     auto others = ranks_where(cohorts, [&](const CallDescription& description) {
-      return description.fingerprint != cohort.description->fingerprint;
+      return description.*member != cohort.description->*member;
     });
     if (others.size() < odd.size()) odd = std::move(others);
   }
@@ -105,15 +108,6 @@ std::vector<int> explain_blocks(const Descriptions& descriptions, std::string& m
   return {senders.begin(), senders.end()};
 }
 
-/// Where every block is like its rank's own buffer, the ranks with the rarer buffer are at fault.
-std::vector<int> with_rarer_details(const std::vector<Cohort>& cohorts) {
-  const auto largest = std::ranges::max_element(
-      cohorts, {}, [](const Cohort& cohort) { return cohort.ranks.size(); });
-  return ranks_where(cohorts, [&](const CallDescription& a) {
-    return a.details != largest->description->details;
-  });
-}
-
 bool has_equal_blocks(const Cohort& cohort) {
   const auto alike = [](const std::vector<CallDescription::Block>& blocks) {
     return std::ranges::all_of(
@@ -147,7 +141,9 @@ CallDescription description_of(const Call& call, Position me, Site site) {
 
 Failure explain_mismatch(const std::string& group, std::uint64_t call,
                          const Descriptions& descriptions, const std::vector<int>& job_ranks) {
-  const std::vector<Cohort> cohorts = camps_of(descriptions);
+  std::vector<Cohort> cohorts = cohorts_of(descriptions, false);
+  if (odd_ones_out(cohorts, &CallDescription::fingerprint).empty())
+    cohorts = cohorts_of(descriptions, true);
   const auto names_of = [&](const std::vector<int>& ranks) {
     std::vector<std::string> names;
     names.reserve(ranks.size());
@@ -175,11 +171,15 @@ Failure explain_mismatch(const std::string& group, std::uint64_t call,
   Failure failure{.kind = Failure::Kind::mismatch,
                   .message = "ranks disagree at call " + std::to_string(call) + " of " +
                              quoted_group(group) + table(rows) + hint_for(cohorts),
-                  .ranks = odd_ones_out(cohorts),
+                  .ranks = odd_ones_out(cohorts, &CallDescription::fingerprint),
                   .call = call};
   if (failure.ranks.empty() && !cohorts.empty()) {
     failure.ranks = explain_blocks(descriptions, failure.message);
-    if (std::ranges::all_of(cohorts, has_equal_blocks)) failure.ranks = with_rarer_details(cohorts);
+    // Where every block is like its rank's own buffer, the ranks with the rarer buffer are at
+    // fault.
+    if (std::ranges::all_of(cohorts, has_equal_blocks)) {
+      failure.ranks = odd_ones_out(cohorts, &CallDescription::details);
+    }
   }
   return failure;
 }

@@ -12,7 +12,7 @@
 
 namespace instep::detail {
 
-/// A rank's own description of a call in dispute.
+/// A rank's own description of a call on which the ranks disagree.
 struct CallDescription {
   struct Block {
     int peer = 0;

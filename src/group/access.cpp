@@ -1,5 +1,7 @@
 #include "instep/detail/access.hpp"
 
+#include <limits>
+
 #include "group/core.hpp"
 
 namespace instep::detail {
@@ -15,7 +17,23 @@ Work Access::start(const Group& group, Call call, Completion completion) {
 void Access::expect_unseen_wait(const Work& work) { work.task_->expect_unseen_wait(); }
 
 void Access::attach(const Group& group, const std::shared_ptr<Network>& network) {
-  core(group).parts().engine->attach(network);
+  for (const auto& engine : core(group).parts().engines) engine->attach(network);
+}
+
+std::function<void()> Access::order_mark(const Group& group, bool known) {
+  return core(group).queue(Sequence::backend).order_mark(known);
+}
+
+int Access::job_rank(const Group& group, int rank) {
+  return core(group).group_state().identity(rank).job_rank;
+}
+
+std::exception_ptr Access::failure(const Group& group) {
+  const GroupState& state = core(group).group_state();
+  if (state.has_failed(std::numeric_limits<CallNumber>::max() - 1)) return state.cause().error();
+  const std::vector<Departure> gone = state.departures(state.everyone());
+  if (gone.empty()) return nullptr;
+  return std::make_exception_ptr(PeerLostError(gone.front().how, {gone.front().rank}));
 }
 
 void Access::close(const Group& group) {

@@ -1,4 +1,4 @@
-// A group's front door: every call is validated and noted here, then queued or posted.
+// A group: every call is validated and noted here, then queued or posted.
 #pragma once
 
 #include <memory>
@@ -17,9 +17,8 @@ class Core : public std::enable_shared_from_this<Core> {
     Settings settings;
     Timeout timeout;
     std::vector<Ranks> hosts;
-    std::string address;  ///< This rank's, if there are several hosts.
     std::unique_ptr<GroupState> group_state;
-    std::unique_ptr<Engine> engine;
+    PerSequence<std::unique_ptr<Engine>> engines;  ///< The first also has the links and counters.
   };
 
   /// The pointer's deleter is safe on any thread, and in a forked child.
@@ -33,6 +32,8 @@ class Core : public std::enable_shared_from_this<Core> {
   [[nodiscard]] const Parts& parts() const { return parts_; }
   [[nodiscard]] GroupState& group_state() const { return *parts_.group_state; }
   [[nodiscard]] Position me() const { return group_state().me(); }
+  [[nodiscard]] std::int64_t handle() const { return handle_; }
+  CallQueue& queue(Sequence sequence) { return queues_[index_of(sequence)]; }
   [[nodiscard]] bool is_inherited() const { return generation_ != os::fork_generation(); }
 
   /// Returns the sender, for a receive.
@@ -44,6 +45,8 @@ class Core : public std::enable_shared_from_this<Core> {
   std::optional<Envelope> probe(const Ranks& sources, std::int64_t tag, bool blocking,
                                 const CallOptions& options);
   std::int64_t add(int owner, int counter, std::int64_t amount, const CallOptions& options);
+  /// See await_with_group.
+  void await(os::Doorbell& bell, Ready ready, const CallOptions& options);
   /// Counts up from 0. Ranks that draw in the same collective get the same number.
   std::uint64_t draw_serial() { return serials_++; }
 
@@ -55,15 +58,22 @@ class Core : public std::enable_shared_from_this<Core> {
   void close(const std::string& error);
 
  private:
+  class Entered;
+
   void check_process() const;
+  void refuse_reentry(const Call& call) const;
   void admit(const Call& call);
 
   Parts parts_;
   unsigned generation_ = os::fork_generation();
-  Context context_;
-  CallQueue queue_;
+  std::int64_t handle_ = 0;
+  PerSequence<Context> contexts_;
+  PerSequence<CallQueue> queues_;
   Mailbox mailbox_;
   std::uint64_t serials_ = 0;
 };
+
+/// Returns the group's handle; see Access::group_with.
+std::int64_t register_group(const std::shared_ptr<Core>& core);
 
 }  // namespace instep::detail

@@ -39,14 +39,12 @@ class Note {
   std::size_t size_ = sizeof(Summary);
 };
 
-bool is_eager(const Link& link, const Call& send) {
-  return send.input.whole().bytes() <= link.eager_bytes();
-}
+/// The memory that an unreceived small message takes, at most.
+std::size_t cost_of(std::size_t bytes) { return bytes + (2 * longest_note); }
 
-/// Sends the whole message if it is small, and else its offer.
-bool try_announce(Link& link, const Call& send, const Site& runtime_site) {
+/// Sends the whole message, or its offer.
+bool try_announce(Link& link, const Call& send, const Site& runtime_site, bool eager) {
   const ConstBuffer& data = send.input.whole();
-  const bool eager = is_eager(link, send);
   const std::span payload(data.data, eager ? data.bytes() : 0);
   const Note note(send, runtime_site);
   const Frame frame{.kind = eager ? Frame::Kind::message : Frame::Kind::offer,
@@ -67,7 +65,10 @@ bool fits(const Frame& frame, const Buffer& data) {
 }  // namespace
 
 Exchange::Exchange(const Context& context)
-    : group_state_(context.group_state), peers_(context.group_state.everyone().size()) {
+    : group_state_(context.group_state),
+      peers_(context.group_state.everyone().size()),
+      most_unreceived_(std::max(tuning::least_unreceived_bytes_a_peer,
+                                tuning::unreceived_bytes / peers_.size())) {
   for (const int rank : group_state_.everyone()) peer(rank).link = &context.engine.link(rank);
 }
 
@@ -83,8 +84,10 @@ void Exchange::post(std::shared_ptr<Task> task) {
   ++open_;
   if (call.operation == Operation::send) {
     Peer& to = peer(call.root);
-    if (!to.unsent.empty() || !try_first_frame(to, request))
+    if (to.unreceived > most_unreceived_ / 2) read(call.root);  // For its credits.
+    if (!to.unsent.empty() || !try_first_frame(to, request)) {
       to.unsent.push_back(std::move(request));
+    }
     return;
   }
   const auto arrival = std::ranges::find_if(
@@ -100,9 +103,25 @@ void Exchange::post(std::shared_ptr<Task> task) {
 }
 
 bool Exchange::try_send_at_once(const Call& send, const Site& runtime_site) {
-  const Peer& to = peer(send.root);
-  return to.unsent.empty() && is_eager(*to.link, send) &&
-         try_announce(*to.link, send, runtime_site);
+  Peer& to = peer(send.root);
+  if (!to.unsent.empty() || !is_eager(to, send) ||
+      !try_announce(*to.link, send, runtime_site, true))
+    return false;
+  to.unreceived += cost_of(send.input.whole().bytes());
+  return true;
+}
+
+bool Exchange::is_eager(const Peer& to, const Call& send) const {
+  const std::size_t bytes = send.input.whole().bytes();
+  return bytes <= to.link->eager_bytes() && to.unreceived + cost_of(bytes) <= most_unreceived_;
+}
+
+void Exchange::credit(Peer& from, std::size_t cost) const {
+  from.owed += cost;
+  if (from.owed >= most_unreceived_ / 4 &&
+      from.link->try_send({{.kind = Frame::Kind::credit, .count = from.owed}, {}, {}})) {
+    from.owed = 0;
+  }
 }
 
 bool Exchange::try_receive_at_once(const Call& receive) {
@@ -118,6 +137,7 @@ bool Exchange::try_receive_at_once(const Call& receive) {
   }
   kernels::copy_bytes(packet->payload, data.data);
   link.pop();
+  credit(peer(receive.root), cost_of(data.bytes()));
   return true;
 }
 
@@ -130,8 +150,10 @@ void Exchange::progress() {
 
 bool Exchange::try_first_frame(Peer& to, Request& request) {
   const Task& task = *request.task;
-  if (!try_announce(*to.link, task.call, task.runtime_site())) return false;
-  if (is_eager(*to.link, task.call)) {
+  const bool eager = is_eager(to, task.call);
+  if (!try_announce(*to.link, task.call, task.runtime_site(), eager)) return false;
+  if (eager) {
+    to.unreceived += cost_of(task.call.input.whole().bytes());
     end(std::move(request));
   } else {
     to.offered.emplace(to.offers_sent++, std::move(request));
@@ -140,6 +162,7 @@ bool Exchange::try_first_frame(Peer& to, Request& request) {
 }
 
 void Exchange::write(Peer& to) {
+  credit(to, 0);
   while (!to.accepts.empty() &&
          to.link->try_send({{.kind = Frame::Kind::accept, .tag = to.accepts.front()}, {}, {}})) {
     to.accepts.pop_front();
@@ -186,6 +209,10 @@ bool Exchange::read(int source) {
 void Exchange::take(int source, const Packet& packet) {
   Peer& from = peer(source);
   const Frame& frame = packet.frame;
+  if (frame.kind == Frame::Kind::credit) {
+    from.unreceived -= frame.count;
+    return;
+  }
   // The request that an accept or a piece refers to may have been given up meanwhile.
   if (frame.kind == Frame::Kind::accept) {
     from.sending.insert(from.offered.extract(frame.tag));
@@ -226,6 +253,7 @@ void Exchange::match(Request receive, int source, const Packet& packet, std::int
     end(std::move(receive), failure.error());
   } else if (frame.kind == Frame::Kind::message) {
     kernels::copy_bytes(packet.payload, data.data);
+    credit(peer(source), cost_of(data.bytes()));
     end(std::move(receive));
   } else {
     peer(source).accepts.push_back(offer);

@@ -20,7 +20,9 @@ struct Envelope {
 };
 
 /// A small message is one frame. A large one is offered, accepted by its receive, and then
-/// streamed into place. Nothing here sleeps or locks; Mailbox does that.
+/// streamed into place. So is a small one once its receiver holds too many, which bounds that
+/// rank's memory and still lets it receive in any order. Nothing here sleeps or locks; Mailbox does
+/// that.
 class Exchange {
  public:
   struct Request {
@@ -67,6 +69,8 @@ class Exchange {
     std::list<Request> unsettled;
     std::deque<std::int64_t> accepts;
     std::map<std::int64_t, Request> receiving;
+    std::size_t unreceived = 0;  ///< The cost of the small messages that it has not credited yet.
+    std::size_t owed = 0;        ///< The cost of those received from it since the last credit.
     std::int64_t offers_sent = 0;
     std::int64_t offers_seen = 0;
   };
@@ -76,6 +80,8 @@ class Exchange {
   template <class ErrorOf>
   void end_all(Peer& with, ErrorOf error_of);
 
+  [[nodiscard]] bool is_eager(const Peer& to, const Call& send) const;
+  void credit(Peer& from, std::size_t cost) const;
   bool try_first_frame(Peer& to, Request& request);
   void write(Peer& to);
   void stream(Peer& to);
@@ -86,6 +92,7 @@ class Exchange {
 
   GroupState& group_state_;
   std::vector<Peer> peers_;
+  std::size_t most_unreceived_;
   std::vector<Request> receives_;
   std::list<Arrival> arrivals_;
   std::vector<Request> ended_;

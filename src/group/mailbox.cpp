@@ -91,7 +91,8 @@ void Mailbox::update(Change change) {
   lock.unlock();
   if (ended.empty()) return;
   for (auto& request : ended) {
-    request.task->finish(std::move(request.error), context_.group_state.process_state());
+    request.task->complete(std::move(request.error), context_.group_state.process_state());
+    request.task->set_done();
   }
   context_.group_state.own_slot().bell.ring();  // Another thread may be waiting for one of them.
 }

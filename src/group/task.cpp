@@ -1,5 +1,7 @@
 #include "group/task.hpp"
 
+#include <unistd.h>
+
 #include "os/process.hpp"
 
 namespace instep::detail {
@@ -14,7 +16,7 @@ void Task::rethrow() const {
   if (error_) std::rethrow_exception(error_);
 }
 
-void Task::finish(std::exception_ptr error, const ProcessState& process_state) {
+void Task::complete(std::exception_ptr error, const ProcessState& process_state) {
   error_ = std::move(error);
   if (completion_) {
     const ProcessState::Activity running = process_state.activity();
@@ -24,6 +26,9 @@ void Task::finish(std::exception_ptr error, const ProcessState& process_state) {
       error_ = std::current_exception();
     }
   }
+}
+
+void Task::set_done() {
   done_.store(true, std::memory_order_release);  // See done().
   bell_.ring();
 }
@@ -35,6 +40,10 @@ void Task::expect_unseen_wait() {
 bool Task::seems_awaited() const {
   const int thread = unseen_waiter_.load(std::memory_order_relaxed);
   return thread != 0 && os::sleeps_without_limit(thread);
+}
+
+bool Task::seems_awaited_on_main_thread() const {
+  return unseen_waiter_.load(std::memory_order_relaxed) == ::getpid() && seems_awaited();
 }
 
 bool Task::interrupted() const {

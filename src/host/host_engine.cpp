@@ -27,12 +27,13 @@ std::size_t lane_index(int from, int to) {
 
 }  // namespace
 
-HostEngine::HostEngine(const LocalRanks& local, Arena arena, const kernels::Kernels& kernels)
+HostEngine::HostEngine(const LocalRanks& local, Arena arena, Sequence sequence,
+                       const kernels::Kernels& kernels)
     : local_(local),
       arena_(std::move(arena)),
       kernels_(kernels),
       me_{local.local_rank, arena_.local_size()},
-      stepper_(local, arena_),
+      stepper_(local, arena_, sequence),
       inputs_(local.ranks.size()) {
   for (int peer = 0; peer < me_.size; ++peer) {
     links_.emplace_back(arena_, me_.rank, peer, local.status.slot(peer).bell);

@@ -12,7 +12,8 @@ namespace instep::detail {
 /// Its calls, links and counters use local ranks. On one host those are the group's.
 class HostEngine final : public Engine {
  public:
-  HostEngine(const LocalRanks& local, Arena arena, const kernels::Kernels& kernels);
+  HostEngine(const LocalRanks& local, Arena arena, Sequence sequence,
+             const kernels::Kernels& kernels);
 
   void run(const Call& call, Waiter& waiter) override;
   Link& link(int peer) override { return links_[static_cast<std::size_t>(peer)]; }

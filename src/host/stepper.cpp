@@ -27,7 +27,7 @@ CallDigest Stepper::exchange(const CallDigest& digest, Waiter& waiter, const Ran
     }
     return all;
   };
-  os::Doorbell& bell = local_.status.group().step_bells[step % 2].bell;
+  os::Doorbell& bell = bells_[step % 2].bell;
   if (!all_posted()) waiter.wait(bell, all_posted, [&] { return needed; });
   // Sleepers are woken by a rank that finds the step complete, not by each that arrives.
   bell.ring();

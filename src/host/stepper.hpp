@@ -10,7 +10,8 @@ namespace instep::detail {
 /// s + 1, which each does after reading s; so nothing is overwritten while it is being read.
 class Stepper {
  public:
-  Stepper(const LocalRanks& local, const Arena& arena) : local_(local), arena_(arena) {}
+  Stepper(const LocalRanks& local, const Arena& arena, Sequence sequence)
+      : local_(local), arena_(arena), bells_(local.status.group().step_bells[index_of(sequence)]) {}
 
   /// Where to put `bytes` for the next step.
   [[nodiscard]] std::byte* outbox(std::size_t bytes) const {
@@ -37,6 +38,7 @@ class Stepper {
 
   const LocalRanks& local_;
   const Arena& arena_;
+  std::array<GroupSlot::StepBell, 2>& bells_;
   std::uint64_t step_ = 0;
 };
 

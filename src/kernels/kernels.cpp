@@ -19,7 +19,8 @@ bool is_defined(Op op, DType dtype) {
     case Op::product:
       return whole || real || complex;
     case Op::average:
-      return real || complex;
+      // The sum of narrower integers would wrap too easily.
+      return real || complex || dtype == DType::int64 || dtype == DType::uint64;
     case Op::min:
     case Op::max:
       return whole || real;

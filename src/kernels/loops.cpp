@@ -97,6 +97,9 @@ struct Complex {
 
 // `+ 0U` keeps narrow integers unsigned when they are promoted, so that overflow wraps.
 constexpr auto add = []<class T>(T a, T b) { return static_cast<T>(a + b); };
+constexpr auto add_wrapping = []<class T>(T a, T b) {
+  return static_cast<T>(static_cast<std::uint64_t>(a) + static_cast<std::uint64_t>(b));
+};
 constexpr auto multiply = []<class T>(T a, T b) { return static_cast<T>(a * b); };
 constexpr auto multiply_whole = []<class T>(T a, T b) { return static_cast<T>((a + 0U) * b); };
 constexpr auto multiply_complex = []<class T>(T a, T b) {
@@ -120,7 +123,8 @@ void combine_two(T* output, const T* left, const T* right, size_t count, Combine
 
 template <class T>
 void divide(T* values, size_t count, const Reduction& job) {
-  if constexpr (std::is_floating_point_v<T>) {
+  if constexpr (std::is_floating_point_v<T> || std::is_same_v<T, std::int64_t> ||
+                std::is_same_v<T, std::uint64_t>) {
     if (job.op != Op::average) return;
     const auto divisor = static_cast<T>(job.divisor);
     for (size_t i = 0; i < count; ++i) values[i] /= divisor;
@@ -172,12 +176,13 @@ void reduce_real(Op op, Fold run) {
   run(add);
 }
 
-/// Only order depends on the sign; the rest is the same on unsigned bits.
+/// Only order and division depend on the sign; the rest is the same on unsigned bits.
 template <class T>
 void reduce_whole(const Reduction& job) {
   using Bits = std::make_unsigned_t<T>;
   if (job.op == Op::min) return fold<T>(job, smaller);
   if (job.op == Op::max) return fold<T>(job, larger);
+  if (job.op == Op::average) return fold<T>(job, add_wrapping);
   if (job.op == Op::product) return fold<Bits>(job, multiply_whole);
   if (job.op == Op::bit_and) return fold<Bits>(job, both);
   if (job.op == Op::bit_or) return fold<Bits>(job, either);

@@ -89,12 +89,17 @@ std::optional<Report> read_board(const os::Mapping& memory) {
 }
 
 std::vector<Report> read_all_boards() {
-  std::map<std::uint64_t, Report> by_process;  // Ranks that are meeting hold each other's boards.
+  std::map<std::uint64_t, Report> by_process;  // Joining ranks hold each other's boards.
   for (const fs::path& process : entries_of("/proc")) {
     if (process.filename().string().find_first_not_of("0123456789") != std::string::npos) continue;
     for (const fs::path& descriptor : entries_of(process / "fd")) {
-      const auto report = read_if_board(descriptor);
-      if (report && report->job_size > 0) by_process.emplace(report->identity.process, *report);
+      auto report = read_if_board(descriptor);
+      if (!report || report->job_size == 0) continue;
+      const int holder = std::stoi(process.filename());
+      const bool is_owner = std::exchange(report->pid, holder) == holder;
+      // In another PID namespace the owner knows itself by another number.
+      if (is_owner || !by_process.contains(report->identity.process))
+        by_process[report->identity.process] = *report;
     }
   }
   std::vector<Report> reports;

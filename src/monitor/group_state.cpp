@@ -29,8 +29,9 @@ GroupState::GroupState(ProcessState& process_state, std::string name, Position m
       local_(std::move(local)),
       local_ranks_(static_cast<std::size_t>(me.size), -1),
       everyone_(static_cast<std::size_t>(me.size)) {
-  for (int slot = 0; const int rank : local_.ranks)
-    local_ranks_[static_cast<std::size_t>(rank)] = slot++;
+  for (int local_rank = 0; const int rank : local_.ranks) {
+    local_ranks_[static_cast<std::size_t>(rank)] = local_rank++;
+  }
   std::iota(everyone_.begin(), everyone_.end(), 0);
 }
 
@@ -57,9 +58,9 @@ std::vector<PeerState> GroupState::states(const Ranks& ranks) {
   for (const int rank : ranks) {
     PeerState state{.rank = rank, .job_rank = identity(rank).job_rank};
     if (local_rank_of(rank) < 0) {
-      RemoteState far = remote_->state(rank);
-      state.report = std::move(far.report);
-      state.silent = !far.answered;
+      RemoteState remote = remote_->state(rank);
+      state.report = std::move(remote.report);
+      state.silent = !remote.answered && !remote.departure;
     } else {
       state.report = read_board(local_peer(rank).board);
       state.stopped = local_peer(rank).process.stopped();
@@ -98,19 +99,29 @@ void GroupState::adopt(const Failure& failure) {
   if (failure.kind != Failure::Kind::peer_lost) {
     group.messages_failed.store(true, std::memory_order_release);
   }
-  std::uint64_t seen = group.inverse_failed_call.load(std::memory_order_acquire);
-  while (seen < ~failure.call && !group.inverse_failed_call.compare_exchange_weak(
-                                     seen, ~failure.call, std::memory_order_acq_rel)) {
-  }
+  const auto fail_from = [&](std::size_t sequence, CallNumber call) {
+    std::atomic<CallNumber>& inverse = group.inverse_failed_call[sequence];
+    CallNumber seen = inverse.load(std::memory_order_acquire);
+    while (seen < ~call && !inverse.compare_exchange_weak(seen, ~call, std::memory_order_acq_rel)) {
+    }
+  };
+  fail_from(sequence_of(failure.call), failure.call);
+  fail_from(other_sequence_of(failure.call), failure.other_call);
   local_.status.ring_all();
 }
 
-Failure GroupState::record(const Failure& failure) {
+Failure GroupState::record(const Failure& found) {
+  Failure failure = found;
+  // What this rank has finished in the other sequence, the others may still finish too.
+  const std::size_t other = other_sequence_of(failure.call);
+  const CallNumber ended = ended_[other].load(std::memory_order_relaxed);  // It guards no data.
+  failure.other_call = failure.call == 0 ? 0 : number_of(other, place_of(ended) + 1);
   adopt(failure);
   Failure first = cause();
   // After a loss the living may still exchange messages, and go wrong in their own way.
   if (first.kind == Failure::Kind::peer_lost && failure.kind != first.kind) first = failure;
   first.call = failure.call;
+  first.other_call = failure.other_call;
   // Every rank repeats the news, so that it arrives before that rank's own departure does.
   const std::scoped_lock lock(mutex_);
   const bool is_news =
@@ -153,6 +164,7 @@ std::optional<std::string> GroupState::departure(int rank) const {
   // Acquire pairs with leave(). It is read second, since a rank leaves before it ends.
   if (slot.left.load(std::memory_order_acquire)) return slot.leave_reason.read();
   if (!ended) return std::nullopt;
+  if (process.pid() == 0) return process.how_it_ended();
   return "(process " + std::to_string(process.pid()) + ") " + process.how_it_ended();
 }
 
@@ -164,13 +176,38 @@ std::vector<Departure> GroupState::departures(const Ranks& ranks) const {
   return gone;
 }
 
-Ranks GroupState::late_for(std::uint64_t call) const {
-  Ranks late = everyone_;
-  std::erase_if(late, [&](int rank) {
-    if (local_rank_of(rank) < 0) return remote_->state(rank).asked >= call;
-    // Relaxed: it only names ranks, and guards no data.
-    return local_.status.slot(local_rank_of(rank)).asked.load(std::memory_order_relaxed) >= call;
+// Release and acquire: whoever sees that a main thread has made a call also sees its earlier ones.
+void GroupState::note_asked(CallNumber call) const {
+  own_slot().asked[sequence_of(call)].store(call, std::memory_order_relaxed);
+  if (sequence_of(call) == index_of(Sequence::own) && os::on_main_thread()) {
+    own_slot().asked_on_main_thread.store(call, std::memory_order_release);
+  }
+}
+
+Progress GroupState::progress(int rank) const {
+  if (local_rank_of(rank) < 0) return remote_->state(rank).progress;
+  const RankSlot& slot = local_.status.slot(local_rank_of(rank));
+  const CallNumber on_main_thread = slot.asked_on_main_thread.load(std::memory_order_acquire);
+  return {.own = slot.asked[index_of(Sequence::own)].load(std::memory_order_relaxed),
+          .backend = slot.asked[index_of(Sequence::backend)].load(std::memory_order_relaxed),
+          .own_on_main_thread = on_main_thread,
+          .suspended = slot.suspended.load(std::memory_order_relaxed)};
+}
+
+std::optional<CallNumber> GroupState::crossed_by(CallNumber call) const {
+  if (sequence_of(call) != index_of(Sequence::backend)) return std::nullopt;
+  const CallNumber next_own =
+      number_of(index_of(Sequence::own), place_of(progress(me().rank).own) + 1);
+  const bool crossed = std::ranges::any_of(everyone_, [&](int rank) {
+    const Progress theirs = progress(rank);
+    return theirs.own_on_main_thread >= next_own && theirs.backend < call;
   });
+  return crossed && place_of(call) > 0 ? std::optional(next_own) : std::nullopt;
+}
+
+Ranks GroupState::late_for(CallNumber call) const {
+  Ranks late = everyone_;
+  std::erase_if(late, [&](int rank) { return progress(rank).has_reached(call); });
   return late;
 }
 
@@ -181,29 +218,36 @@ void GroupState::report_mismatch(MismatchedCall mismatched) {
     mismatched.description.label = shortened(mismatched.description.label, tuning::KiB);
   }
   own_slot().description.write(wire::encode(mismatched));
+  // A crossing that a waiting thread has noted reaches the other hosts with this description.
+  mismatched.crossed =
+      local_.status.group().mismatched_call[other_sequence_of(mismatched.call)].load(
+          std::memory_order_relaxed);
   if (remote_ != nullptr) remote_->announce(mismatched);
-  note_mismatch(mismatched.call);
+  note_mismatch(mismatched.call, mismatched.crossed);
 }
 
-// Relaxed: the number is only a summons, and the descriptions have their own locks.
-void GroupState::note_mismatch(std::uint64_t call) const {
-  local_.status.group().mismatched_call.store(call, std::memory_order_relaxed);
+// Relaxed: a number only asks for descriptions, and those have their own locks.
+void GroupState::note_mismatch(CallNumber call, CallNumber crossed) const {
+  for (const CallNumber each : {call, crossed}) {
+    if (each == 0) continue;
+    local_.status.group().mismatched_call[sequence_of(each)].store(each, std::memory_order_relaxed);
+  }
   local_.status.ring_all();
 }
 
-bool GroupState::has_mismatch(std::uint64_t call) const {
-  return local_.status.group().mismatched_call.load(std::memory_order_relaxed) == call;
+bool GroupState::has_mismatch(CallNumber call) const {
+  return local_.status.group().mismatched_call[sequence_of(call)].load(std::memory_order_relaxed) ==
+         call;
 }
 
-std::vector<std::optional<CallDescription>> GroupState::descriptions(std::uint64_t call) const {
+std::vector<std::optional<CallDescription>> GroupState::descriptions() const {
   std::vector<std::optional<CallDescription>> descriptions;
   for (const int rank : everyone_) {
     const auto mismatched = local_rank_of(rank) < 0
                                 ? remote_->state(rank).mismatched
                                 : wire::decode<MismatchedCall>(
                                       local_.status.slot(local_rank_of(rank)).description.read());
-    const bool current = mismatched && mismatched->call == call;
-    descriptions.push_back(current ? std::optional(mismatched->description) : std::nullopt);
+    descriptions.push_back(mismatched ? std::optional(mismatched->description) : std::nullopt);
   }
   return descriptions;
 }

@@ -1,4 +1,4 @@
-// The state of a group and of each of its ranks, near or far.
+// The state of a group and of each of its ranks, on this host and on others.
 #pragma once
 
 #include <mutex>
@@ -16,7 +16,7 @@ class GroupState final : public Members {
   GroupState(ProcessState& process_state, std::string name, Position me, std::uint64_t id,
              LocalRanks local);
 
-  /// Before anything else uses the group_state.
+  /// Before anything else uses this.
   void set_remote(Remote& remote) { remote_ = &remote; }
 
   [[nodiscard]] const LocalRanks& local() const { return local_; }
@@ -31,29 +31,40 @@ class GroupState final : public Members {
   [[nodiscard]] Identity identity(int rank) const override;
   std::vector<PeerState> states(const Ranks& ranks) override;
   void collect(Reports& reports) override;
-  Failure record(const Failure& failure) override;
+  Failure record(const Failure& found) override;
   void leave(const std::string& how) override;
 
   /// Takes a failure that another host has announced.
   void adopt(const Failure& failure);
 
   /// Whether collective number `call` cannot finish. Acquire, so that cause() then has its text.
-  [[nodiscard]] bool has_failed(std::uint64_t call) const {
-    return ~local_.status.group().inverse_failed_call.load(std::memory_order_acquire) <= call;
+  [[nodiscard]] bool has_failed(CallNumber call) const {
+    return ~local_.status.group().inverse_failed_call[sequence_of(call)].load(
+               std::memory_order_acquire) <= call;
   }
   /// A lost peer does not stop the messages between the living; every other failure does.
   [[nodiscard]] bool messages_have_failed() const;
   [[nodiscard]] Failure cause() const;
 
   [[nodiscard]] std::vector<Departure> departures(const Ranks& ranks) const;
-  /// The ranks that have not asked for collective number `call`, as far as is known.
-  [[nodiscard]] Ranks late_for(std::uint64_t call) const;
 
-  /// Calls every rank in that collective to give its description too.
+  /// Only the call's queue calls these two.
+  void note_asked(CallNumber call) const;
+  void note_ended(CallNumber call) {
+    ended_[sequence_of(call)].store(call, std::memory_order_relaxed);  // It guards no data.
+  }
+  [[nodiscard]] Progress progress(int rank) const;
+  /// For a call of the backend that this rank's main thread awaits: the call of instep's own in
+  /// which a late rank's main thread awaits this rank instead. Neither could ever end.
+  [[nodiscard]] std::optional<CallNumber> crossed_by(CallNumber call) const;
+  /// The ranks that have not asked for collective number `call`, as far as is known.
+  [[nodiscard]] Ranks late_for(CallNumber call) const;
+
+  /// Asks every rank in that collective for its description too.
   void report_mismatch(MismatchedCall mismatched);
-  void note_mismatch(std::uint64_t call) const;
-  [[nodiscard]] bool has_mismatch(std::uint64_t call) const;
-  [[nodiscard]] std::vector<std::optional<CallDescription>> descriptions(std::uint64_t call) const;
+  void note_mismatch(CallNumber call, CallNumber crossed) const;
+  [[nodiscard]] bool has_mismatch(CallNumber call) const;
+  [[nodiscard]] std::vector<std::optional<CallDescription>> descriptions() const;
 
  private:
   [[nodiscard]] const LocalPeer& local_peer(int rank) const {
@@ -67,6 +78,7 @@ class GroupState final : public Members {
   Ranks local_ranks_;
   Ranks everyone_;
   Remote* remote_ = nullptr;
+  PerSequence<std::atomic<CallNumber>> ended_{};
 
   std::mutex mutex_;  // Orders this process's writers of its slot.
   std::optional<std::pair<Failure::Kind, std::uint64_t>> announced_;

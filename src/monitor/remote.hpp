@@ -1,29 +1,48 @@
-// How a group_state learns about the ranks on other hosts.
+// How a group learns about the ranks on other hosts.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
 
+#include "call/number.hpp"
 #include "diagnosis/failure.hpp"
 #include "diagnosis/mismatch.hpp"
 #include "diagnosis/report.hpp"
 
 namespace instep::detail {
 
-/// An description and the number of the call that it is about.
+/// A rank's description of its call, which asks the others in that call for theirs.
 struct MismatchedCall {
-  std::uint64_t call = 0;
+  CallNumber call = 0;
+  CallNumber crossed = 0;  ///< The call of the other sequence in which ranks wait instead, if any.
   CallDescription description;
 
-  static auto fields(auto& self) { return std::tie(self.call, self.description); }
+  static auto fields(auto& self) { return std::tie(self.call, self.crossed, self.description); }
+};
+
+/// How far a rank has come.
+struct Progress {
+  CallNumber own = 0;
+  CallNumber backend = 0;
+  CallNumber own_on_main_thread = 0;
+  CallNumber suspended = 0;
+
+  [[nodiscard]] bool has_reached(CallNumber call) const {
+    const bool is_own = sequence_of(call) == index_of(Sequence::own);
+    return place_of(is_own ? own : backend) >= place_of(call) && suspended != call;
+  }
+
+  static auto fields(auto& self) {
+    return std::tie(self.own, self.backend, self.own_on_main_thread, self.suspended);
+  }
 };
 
 /// The latest that a rank on another host has said.
 struct RemoteState {
   Identity identity;
   std::optional<std::string> departure;
-  std::uint64_t asked = 0;
+  Progress progress;
   std::optional<Report> report;
   bool answered = false;  ///< Whether it has answered the latest inquiry.
   std::optional<MismatchedCall> mismatched;

@@ -23,7 +23,9 @@ SharedStatus::SharedStatus(const os::Fd& file, int local_size)
 }
 
 void SharedStatus::ring_all() const {
-  for (auto& step : group().step_bells) step.bell.ring();
+  for (auto& sequence : group().step_bells) {
+    for (auto& step : sequence) step.bell.ring();
+  }
   for (int rank = 0; rank < local_size_; ++rank) slot(rank).bell.ring();
 }
 

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "call/engine.hpp"
+#include "call/number.hpp"
 #include "call/tuning.hpp"
 #include "diagnosis/report.hpp"
 #include "monitor/shared_box.hpp"
@@ -15,7 +16,9 @@ namespace instep::detail {
 /// One rank's part. Only that rank writes here, except to ring its bell or to count.
 struct RankSlot {
   alignas(tuning::apart) os::Doorbell bell;
-  alignas(tuning::apart) std::atomic<std::uint64_t> asked;  ///< The collectives it has asked for.
+  alignas(tuning::apart) PerSequence<std::atomic<CallNumber>> asked;  ///< Its latest collectives.
+  std::atomic<CallNumber> asked_on_main_thread;  ///< The latest of Sequence::own.
+  std::atomic<CallNumber> suspended;  ///< One that stands still while a signal handler waits.
   alignas(tuning::apart) std::array<std::atomic<std::int64_t>, counters_per_rank> counters;
   alignas(tuning::apart) std::atomic<bool> left;
   Identity identity;
@@ -27,8 +30,8 @@ struct RankSlot {
 /// The part that every rank writes.
 struct GroupSlot {
   /// The first collective that cannot finish, inverted so that zero means none.
-  std::atomic<std::uint64_t> inverse_failed_call;
-  std::atomic<std::uint64_t> mismatched_call;
+  PerSequence<std::atomic<CallNumber>> inverse_failed_call;
+  PerSequence<std::atomic<CallNumber>> mismatched_call;
   std::atomic<int> first_to_fail;  ///< One more than the local rank whose slot holds the cause.
   std::atomic<bool> messages_failed;
 
@@ -36,7 +39,7 @@ struct GroupSlot {
     os::Doorbell bell;
   };
   /// By the parity of a collective's step, so that an old step wakes nobody in a new one.
-  std::array<StepBell, 2> step_bells;
+  PerSequence<std::array<StepBell, 2>> step_bells;
 };
 
 class SharedStatus {

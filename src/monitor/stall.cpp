@@ -1,7 +1,6 @@
 #include "monitor/stall.hpp"
 
 #include <algorithm>
-#include <cstdio>
 
 #include "diagnosis/words.hpp"
 #include "monitor/process_state.hpp"
@@ -13,11 +12,25 @@ constexpr Seconds between_signal_checks{0.015};
 constexpr Seconds between_posts{0.25};
 constexpr Seconds deadlock_confirmation{1.25};
 
-void warn(const std::string& text) { std::fputs(("instep: " + text + "\n").c_str(), stderr); }
+thread_local Stall* innermost = nullptr;
 
 }  // namespace
 
+Stall::Stall(Wait& wait)
+    : wait_(wait), members_(wait.terms().members), outer_(std::exchange(innermost, this)) {
+  if (outer_ == nullptr) return;
+  // The outer wait cannot end before this one, so only this one counts in a cycle.
+  outer_->wait_.set_suspended(true);
+  outer_->withdraw();
+}
+
 Stall::~Stall() {
+  innermost = outer_;
+  if (outer_ != nullptr) outer_->wait_.set_suspended(false);
+  withdraw();
+}
+
+void Stall::withdraw() const {
   if (waiting_) members_.process_state().erase_wait(report_.serial);
 }
 
@@ -48,7 +61,6 @@ void Stall::post(Seconds waited) {
     report_.serial = members_.process_state().next_serial();
     report_.group = members_.id();
     report_.group_name = waiting_->group;
-
     report_.site = waiting_->site;
   }
   report_.call = wait_.call();
@@ -65,7 +77,7 @@ void Stall::post(Seconds waited) {
 }
 
 void Stall::look_for_deadlock(Seconds waited) {
-  // The reports also keeps the facts about other hosts fresh, so background waits take it too.
+  // Reading the reports also keeps the facts about other hosts fresh, so background waits do it.
   ProcessState& process_state = members_.process_state();
   const auto found = find_deadlock(process_state.reports(), process_state.process());
   if (!found || report_.mode == WaitMode::background) {

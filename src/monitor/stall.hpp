@@ -9,7 +9,7 @@ namespace instep::detail {
 
 class Stall {
  public:
-  explicit Stall(Wait& wait) : wait_(wait), members_(wait.terms().members) {}
+  explicit Stall(Wait& wait);
   Stall(const Stall&) = delete;
   Stall& operator=(const Stall&) = delete;
   ~Stall();
@@ -19,6 +19,7 @@ class Stall {
 
  private:
   void post(Seconds waited);
+  void withdraw() const;
   void look_for_deadlock(Seconds waited);
   void report_delay(Seconds waited);
   std::vector<PeerState> late_ranks();
@@ -26,6 +27,7 @@ class Stall {
 
   Wait& wait_;
   Members& members_;
+  Stall* outer_;  // The wait of this thread that a signal handler has interrupted, if any.
   std::optional<Waiting> waiting_;
   WaitReport report_;
   Seconds next_signal_check_{0.01};

@@ -1,5 +1,6 @@
 #include "monitor/wait.hpp"
 
+#include <cstdio>
 #include <thread>
 
 #include "call/tuning.hpp"
@@ -9,6 +10,8 @@
 namespace instep::detail {
 
 using Clock = std::chrono::steady_clock;
+
+void warn(const std::string& text) { std::fputs(("instep: " + text + "\n").c_str(), stderr); }
 
 bool spin_until(Ready ready, const ProcessState& process_state) {
   for (int left = process_state.crowded() ? 1 : tuning::spins; left > 0; --left) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "call/number.hpp"
 #include "call/settings.hpp"
 #include "diagnosis/absence.hpp"
 #include "instep/detail/runtime.hpp"
@@ -22,6 +23,9 @@ enum class Pace : std::uint8_t {
   sleep,  ///< Another thread of this process does the work, and needs the core.
   poll,   ///< Nobody rings the bell.
 };
+
+/// Prints a line of instep's to the standard error.
+void warn(const std::string& text);
 
 /// How a wait begins: polls for some microseconds, or looks once if ranks outnumber cores.
 bool spin_until(Ready ready, const ProcessState& process_state);
@@ -53,7 +57,9 @@ class Wait {
   virtual std::string call() = 0;
   virtual Site site() = 0;
   /// The first collective that a failure of this wait takes with it.
-  virtual std::uint64_t number() { return 0; }
+  virtual CallNumber number() { return 0; }
+  /// Whether a signal handler that interrupted this wait is itself waiting.
+  virtual void set_suspended(bool /*suspended*/) {}
   virtual WaitMode mode();
   virtual bool interrupted();
 

@@ -78,6 +78,13 @@ Fd connect_locally(const std::string& name) {
   return socket;
 }
 
+std::optional<int> peer_process(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  const bool known = ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0;
+  return known && peer.pid > 0 ? std::optional(peer.pid) : std::nullopt;
+}
+
 bool send_packet(const Fd& socket, const std::string& bytes, std::span<const int> fds) {
   std::string body = bytes;
   iovec vector{.iov_base = body.data(), .iov_len = body.size()};

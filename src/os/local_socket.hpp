@@ -22,6 +22,9 @@ Fd accept_locally(const Fd& listener);
 /// Empty if nobody listens yet. Throws if the listener is another user's.
 Fd connect_locally(const std::string& name);
 
+/// The process at the other end of a Unix socket that another program has passed to this one.
+std::optional<int> peer_process(int socket);
+
 /// False if there is no room yet. A packet to a closed socket counts as sent.
 bool send_packet(const Fd& socket, const std::string& bytes, std::span<const int> fds = {});
 std::optional<Packet> receive_packet(const Fd& socket);

@@ -1,5 +1,6 @@
 #include "os/process.hpp"
 
+#include <fcntl.h>
 #include <sys/ioctl.h>
 #include <sys/random.h>
 #include <sys/stat.h>
@@ -10,11 +11,11 @@
 
 #include <algorithm>
 #include <array>
-#include <climits>
 #include <csignal>
 #include <ctime>
 #include <iterator>
 #include <map>
+#include <mutex>
 #include <sstream>
 #include <vector>
 
@@ -79,6 +80,27 @@ std::string signal_name(int number) {
 
 Fd open_pidfd(int pid) { return Fd(static_cast<int>(::syscall(pidfd_open_call, pid, 0))); }
 
+Fd own_liveness() {
+  if (Fd pidfd = open_pidfd(::getpid())) return pidfd;
+  // The writing end stays open until the process ends. A forked child closes both, as any Fd.
+  static std::mutex mutex;
+  static auto* const ends = new std::map<unsigned, std::array<Fd, 2>>;
+  const std::scoped_lock lock(mutex);
+  std::array<Fd, 2>& own = (*ends)[fork_generation()];
+  if (std::array<int, 2> numbers{}; !own[0]) {
+    if (::pipe2(numbers.data(), O_CLOEXEC) != 0) fail("open a pipe");
+    own = {Fd(numbers[0]), Fd(numbers[1])};
+  }
+  return own[0].duplicate();
+}
+
+std::vector<std::string> command_line(int pid) {
+  std::istringstream stream(read_file("/proc/" + std::to_string(pid) + "/cmdline").value_or(""));
+  std::vector<std::string> words;
+  for (std::string word; std::getline(stream, word, '\0');) words.push_back(word);
+  return words;
+}
+
 ProcessHandle::ProcessHandle(int pid, Fd pidfd)
     : pid_(pidfd ? local_pid(pidfd, pid) : pid),
       pidfd_(std::move(pidfd)),
@@ -109,6 +131,16 @@ std::string ProcessHandle::how_it_ended() const {
 
 int thread_id() { return static_cast<int>(::syscall(SYS_gettid)); }
 
+bool on_main_thread() {
+  // Cached, since every call asks. The thread that forks becomes the child's main thread.
+  thread_local std::optional<unsigned> asked_in;
+  thread_local bool is_main = false;
+  if (std::exchange(asked_in, fork_generation()) != fork_generation()) {
+    is_main = thread_id() == ::getpid();
+  }
+  return is_main;
+}
+
 bool sleeps_without_limit(int thread) {
   // The file lists the system call's number and then its arguments; a futex's fourth is the limit.
   const auto words =
@@ -122,14 +154,6 @@ cpu_set_t allowed_cpus() {
     for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) CPU_SET(cpu, &cpus);  // More than the set holds.
   }
   return cpus;
-}
-
-int cpu_quota() {
-  std::istringstream stream(read_file("/sys/fs/cgroup/cpu.max").value_or("max"));
-  long quota = 0;
-  long period = 0;
-  if (!(stream >> quota >> period) || period <= 0) return INT_MAX;
-  return static_cast<int>(std::max(1L, quota / period));
 }
 
 std::string host_identity() {

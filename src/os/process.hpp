@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "os/fd.hpp"
 
@@ -14,9 +15,17 @@ namespace instep::os {
 /// A pidfd for `pid`; empty if it is gone, or if the kernel (before 5.3) or a sandbox has none.
 Fd open_pidfd(int pid);
 
-/// Another process of this host. Without a pidfd it is followed through /proc.
+/// A descriptor that becomes readable when this process ends: its pidfd, or else the end of a pipe.
+/// Unlike a process id, it means the same in every PID namespace.
+Fd own_liveness();
+
+/// Empty if the process is gone.
+std::vector<std::string> command_line(int pid);
+
+/// Another process of this host. Without a descriptor it is followed through /proc.
 class ProcessHandle {
  public:
+  /// `pid` is 0 if the process has no known id in this namespace.
   ProcessHandle(int pid, Fd pidfd);
 
   [[nodiscard]] int pid() const { return pid_; }
@@ -32,15 +41,13 @@ class ProcessHandle {
 };
 
 int thread_id();
+bool on_main_thread();
 
 /// Whether a thread of this process sleeps on a futex with no time limit, as in a future's wait.
 bool sleeps_without_limit(int thread);
 
 /// The CPUs that this thread may run on.
 cpu_set_t allowed_cpus();
-
-/// The whole CPUs that the control group's quota pays for, or INT_MAX.
-int cpu_quota();
 
 /// Equal for processes that can reach each other's abstract sockets and belong to one user.
 std::string host_identity();

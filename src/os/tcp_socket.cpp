@@ -98,7 +98,7 @@ std::optional<std::string> address_of_interface(const std::string& name) {
   for (const sa_family_t family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
       if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != family) continue;
-      const bool outward = (each->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP;
+      const bool outward = (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING;
       if (name.empty() ? outward : name == each->ifa_name) return text_of(each->ifa_addr);
     }
   }
@@ -107,6 +107,17 @@ std::optional<std::string> address_of_interface(const std::string& name) {
 
 bool is_loopback(const std::string& address) {
   return address.starts_with("127.") || address == "::1";
+}
+
+bool accepts_connections(const std::string& host, int port) {
+  const Resolved resolved = resolve(host, port);
+  for (const addrinfo* each = resolved.get(); each != nullptr; each = each->ai_next) {
+    const Fd socket(::socket(each->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    const timeval limit{.tv_sec = 5, .tv_usec = 0};
+    ::setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+    if (::connect(socket.get(), each->ai_addr, each->ai_addrlen) == 0) return true;
+  }
+  return false;
 }
 
 Fd listen_on(const std::string& address) {

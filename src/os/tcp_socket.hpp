@@ -1,4 +1,4 @@
-// TCP sockets that never block, and the choice of this host's address.
+// TCP sockets that never block, and finding hosts and addresses, which may.
 #pragma once
 
 #include <chrono>
@@ -13,9 +13,12 @@ namespace instep::os {
 /// Addresses are numeric text. Each of these is empty if there is none.
 std::optional<std::string> address_of_name(const std::string& name);
 std::optional<std::string> address_towards(const std::string& host);
-/// With an empty name, that of the first interface that is up and is not the loopback.
+/// With an empty name, that of the first interface that has a carrier and is not the loopback.
 std::optional<std::string> address_of_interface(const std::string& name);
 bool is_loopback(const std::string& address);
+
+/// Tries each address of `host`, for some seconds at most.
+bool accepts_connections(const std::string& host, int port);
 
 Fd listen_on(const std::string& address);
 int port_of(const Fd& listener);

@@ -551,15 +551,14 @@ TEST(Mismatch, OfEqualBlocksBlamesTheRarerSize) {
 }
 
 // with_rarer_details counts the ranks of one site, not of one size, and so blames 1 and 2.
-TEST(Mismatch, DISABLED_OfEqualBlocksBlamesTheRarerSizeWhateverTheSites) {
+TEST(Mismatch, OfEqualBlocksBlamesTheRarerSizeWhateverTheSites) {
   EXPECT_THAT(mismatch_of({Made{gather_from_three(5)}, at("b", gather_from_three(4)),
                            at("c", gather_from_three(4))})
                   .ranks,
               ElementsAre(0));
 }
 
-// Ranks with one label form one cohort: nobody is blamed, and all are shown with rank 0's size.
-TEST(Mismatch, DISABLED_OfEqualBlocksBlamesTheRarerSizeUnderALabel) {
+TEST(Mismatch, OfEqualBlocksBlamesTheRarerSizeUnderALabel) {
   const Made usual{gather_from_three(4, "scores")};
   const Failure failure = mismatch_of({usual, usual, Made{gather_from_three(5, "scores")}});
   EXPECT_THAT(failure.ranks, ElementsAre(2));

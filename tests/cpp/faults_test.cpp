@@ -141,6 +141,7 @@ TEST_P(Faults, ARankThatLeavesEndsTheCollectivesButNotTheOthersMessages) {
 TEST_P(Faults, ATimeoutNamesTheLateRankWhoThenLearnsOfIt) {
   std::latch raised(2);
   run(3, [&](Group& group) {
+    group.barrier();
     if (group.rank() == 1) raised.wait();
     const auto error = thrown_by<TimeoutError>([&] {
       group.barrier(CallOptions().with_timeout(500ms));

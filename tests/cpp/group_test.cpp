@@ -5,7 +5,6 @@
 
 #include <filesystem>
 
-#include "bootstrap/launcher.hpp"
 #include "group/core.hpp"
 #include "host/arena.hpp"
 #include "model.hpp"
@@ -120,25 +119,6 @@ TEST(ProcessHandle, KnowsAStopFromADeathWithAndWithoutAPidfd) {
     ::waitpid(child, nullptr, 0);
     EXPECT_TRUE(process.ended());
   }
-}
-
-TEST(Launcher, ASlurmBatchScriptIsOneProcessButSrunIsMany) {
-  const Setting name("SLURM_JOB_NAME", "train");
-  const Setting rank("SLURM_PROCID", "0");
-  const Setting size("SLURM_NTASKS", "4");
-  EXPECT_EQ(Group::from_environment().size(), 1);
-  const Setting step("SLURM_STEP_ID", "0");
-  EXPECT_EQ(detail::read_launch().value().position.size, 4);
-}
-
-TEST(Launcher, WithoutTorchSeveralHostsAreAClearError) {
-  const Setting rank("RANK", "0");
-  const Setting size("WORLD_SIZE", "2");
-  const Setting local("LOCAL_WORLD_SIZE", "1");
-  const auto error = thrown_by<Error>([] { Group::from_environment({.timeout = Timeout(50)}); });
-  EXPECT_THAT(error.what(), testing::HasSubstr("spans several hosts"));
-  const Setting wrong("RANK", "2");
-  EXPECT_THROW(Group::from_environment(), std::invalid_argument);
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
-// What may turn up while a group forms: strangers at the control port, and other versions.
+// What may happen while a group forms: stray callers, other versions, old keys, and lost ranks.
 #include <gmock/gmock.h>
 
+#include <future>
+#include <latch>
 #include <thread>
 
-#include "bootstrap/join.hpp"
+#include "bootstrap/peer_info.hpp"
 #include "call/wire.hpp"
 #include "memory_store.hpp"
 #include "os/tcp_socket.hpp"
@@ -12,52 +14,139 @@
 namespace instep::test {
 namespace {
 
-Group join_as(detail::Store& store, int rank) {
-  detail::JoinRequest request{.position = {rank, 2},
+using namespace std::chrono_literals;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+/// Each rank is a host of its own.
+detail::JoinRequest request_of(int rank, int size = 2) {
+  detail::JoinRequest request{.position = {rank, size},
                               .process_state = std::make_shared<detail::ProcessState>()};
   request.settings.host = std::to_string(rank);
-  return detail::join_by_store(store, request);
+  return request;
 }
 
-/// Calls rank 0's control port, with nonsense and with nothing, just before rank 1 can.
-class StoreWithStrangers final : public MemoryStore {
+std::future<Group> join_meanwhile(std::shared_ptr<detail::Store> store,
+                                  detail::JoinRequest request) {
+  return std::async(std::launch::async, [store = std::move(store), request = std::move(request)] {
+    return detail::join_by_store(store, request);
+  });
+}
+
+/// Calls rank 1's control port, with nonsense and with nothing, before rank 0 learns of it.
+class StoreWithStrayCallers final : public MemoryStore {
  public:
   void set(const std::string& key, const std::string& value) override {
-    if (key == "listing/0") {
-      std::string_view listing = value;
-      std::string address;
-      int port = 0;
-      ASSERT_TRUE(detail::wire::take(listing, address) && detail::wire::take(listing, port));
+    const auto info = detail::wire::decode<detail::PeerInfo>(value);
+    if (key.ends_with("card/1") && info && info->endpoint.port != 0) {
       for (std::string noise :
            {std::string(), std::string("GET / HTTP/1.0\r\n\r\n"), std::string(500, '\1')}) {
-        strangers.push_back(os::connect_to(address, port));
-        while (!noise.empty()) ASSERT_TRUE(os::write_some(strangers.back(), noise));
+        callers.push_back(os::connect_to(info->endpoint.address, info->endpoint.port));
+        while (!noise.empty()) ASSERT_TRUE(os::write_some(callers.back(), noise));
       }
     }
     MemoryStore::set(key, value);
   }
 
-  std::vector<os::Fd> strangers;
+  std::vector<os::Fd> callers;
 };
 
-TEST(Joining, StrangersAtTheControlPortAreDroppedAndHarmNothing) {
-  StoreWithStrangers store;
-  const std::jthread other([&] { join_as(store, 1).barrier(); });
-  join_as(store, 0).barrier();
-  ASSERT_EQ(store.strangers.size(), 3);
-  for (const os::Fd& stranger : store.strangers) {
+TEST(Joining, StrayCallersAtTheControlPortAreDroppedAndHarmNothing) {
+  const auto store = std::make_shared<StoreWithStrayCallers>();
+  auto other = join_meanwhile(store, request_of(1));
+  const Group group = detail::join_by_store(store, request_of(0));
+  EXPECT_EQ(group.size(), other.get().size());
+  ASSERT_EQ(store->callers.size(), 3);
+  for (const os::Fd& caller : store->callers) {
     std::string answer;
-    EXPECT_FALSE(os::read_some(stranger, answer, 100));
+    EXPECT_FALSE(os::read_some(caller, answer, 100));
     EXPECT_EQ(answer, "");
   }
 }
 
-TEST(Joining, AnotherProtocolVersionIsRefused) {
-  MemoryStore store;
-  store.set("info/1", detail::wire::encode(detail::protocol_version + 1));
-  const auto error = thrown_by<MismatchError>([&] { join_as(store, 0); });
-  EXPECT_THAT(error.what(), testing::HasSubstr("install the same instep on every host"));
-  EXPECT_THAT(error.ranks(), testing::ElementsAre(1));
+TEST(Joining, TheFirstProtocolVersionIsRefused) {
+  const auto store = std::make_shared<MemoryStore>();
+  store->set("instep/0/1/card/1", detail::wire::encode(1));
+  const auto error = thrown_by<MismatchError>([&] { detail::join_by_store(store, request_of(0)); });
+  EXPECT_THAT(error.what(), HasSubstr("install the same instep on every host"));
+  EXPECT_THAT(error.ranks(), ElementsAre(1));
+}
+
+TEST(Joining, AnotherSizeIsRefusedOnBothRanks) {
+  const auto store = std::make_shared<MemoryStore>();
+  auto other = join_meanwhile(store, request_of(1, 3));
+  const auto here = thrown_by<MismatchError>([&] { detail::join_by_store(store, request_of(0)); });
+  EXPECT_STREQ(here.what(), "rank 1 expects 3 ranks, but rank 0 expects 2");
+  EXPECT_STREQ(thrown_by<MismatchError>([&] { other.get(); }).what(), here.what());
+}
+
+TEST(Joining, ATimeoutNamesTheLateRankOnAllAndLeavesTheStoreUsable) {
+  const auto store = std::make_shared<MemoryStore>();
+  for (const int impatient : {0, 1}) {
+    auto patient = join_meanwhile(store, request_of(1 - impatient, 3));
+    detail::JoinRequest request = request_of(impatient, 3);
+    request.patience = 1s;
+    EXPECT_THAT(thrown_by<TimeoutError>([&] { detail::join_by_store(store, request); }).ranks(),
+                ElementsAre(2));
+    EXPECT_THAT(thrown_by<TimeoutError>([&] { patient.get(); }).ranks(), ElementsAre(2));
+  }
+  // Whoever comes first finds the keys of the attempt before.
+  for (const int first : {0, 1, 2}) {
+    std::vector<std::future<Group>> groups;
+    for (int turn = 0; turn < 3; ++turn) {
+      groups.push_back(join_meanwhile(store, request_of((first + turn) % 3, 3)));
+      std::this_thread::sleep_for(20ms);
+    }
+    std::vector<Group> joined;
+    joined.reserve(groups.size());
+    for (auto& group : groups) joined.push_back(group.get());
+    EXPECT_EQ(joined.front().rank(), first);
+  }
+}
+
+class SilentStore final : public detail::Store {
+ public:
+  void set(const std::string& /*key*/, const std::string& /*value*/) override { answers.wait(); }
+  std::optional<std::string> get(const std::string& /*key*/) override { return std::nullopt; }
+
+  std::latch answers{1};
+};
+
+TEST(Joining, AStoreThatNeverAnswersEndsAtTheDeadline) {
+  const auto store = std::make_shared<SilentStore>();
+  detail::JoinRequest request = request_of(1);
+  request.patience = 50ms;
+  EXPECT_THAT(thrown_by<TimeoutError>([&] { detail::join_by_store(store, request); }).ranks(),
+              ElementsAre(0));
+  store->answers.count_down();
+  while (store.use_count() > 1) std::this_thread::yield();  // The thread that was left behind.
+}
+
+TEST(Joining, ARankThatCannotConnectEndsThoseWhoseNetworkWaitsForIt) {
+  const auto store = std::make_shared<MemoryStore>();
+  const auto connected = std::make_shared<std::latch>(1);
+  detail::JoinRequest stuck = request_of(0);
+  stuck.connect_network = [connected](const auto&) { connected->wait(); };
+  detail::JoinRequest failing = request_of(1);
+  failing.connect_network = [](const auto&) { throw std::runtime_error("no cable"); };
+  auto other = join_meanwhile(store, failing);
+  const auto error = thrown_by<PeerLostError>(
+      [&] { detail::join_by_store(store, std::exchange(stuck, failing)); });
+  EXPECT_THAT(error.what(), HasSubstr("rank 1 could not be set up: no cable"));
+  EXPECT_STREQ(thrown_by<std::runtime_error>([&] { other.get(); }).what(), "no cable");
+  connected->count_down();
+  while (connected.use_count() > 1) std::this_thread::yield();  // The thread that was left behind.
+}
+
+TEST(Joining, PreparingCountsAgainstNoDeadline) {
+  const auto store = std::make_shared<MemoryStore>();
+  detail::JoinRequest slow = request_of(1);
+  slow.prepare = [](bool) { std::this_thread::sleep_for(1500ms); };
+  auto other = join_meanwhile(store, slow);
+  detail::JoinRequest request = request_of(0);
+  request.patience = 1s;
+  const Group group = detail::join_by_store(store, request);
+  EXPECT_EQ(group.size(), other.get().size());
 }
 
 }  // namespace

@@ -9,8 +9,6 @@ namespace instep::test {
 
 class MemoryStore : public detail::Store {
  public:
-  virtual ~MemoryStore() = default;
-
   void set(const std::string& key, const std::string& value) override {
     const std::scoped_lock lock(mutex_);
     values_[key] = value;

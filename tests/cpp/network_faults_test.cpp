@@ -63,7 +63,8 @@ class NetworkFaults : public testing::TestWithParam<Scenario> {
   /// What rank 0 sends or rank 1 receives, which every kind of traffic has.
   static MemoryNetwork::Filter target(std::optional<int> nth = std::nullopt) {
     return {.rank = GetParam().direction == Direction::send ? 0 : 1,
-            .lane = is_message() ? detail::message_lane : detail::collective_lane,
+            .lane = is_message() ? detail::message_lane
+                                 : detail::collective_lane(detail::Sequence::own),
             .direction = GetParam().direction,
             .nth = nth};
   }
@@ -282,11 +283,10 @@ TEST_P(FailedCollective, EndsOnEveryRank) { expect_the_networks_error_on_every_r
 TEST_P(FailedCollective, NamesAPeerThatGoesSoonAfter) { expect_a_lost_peer_to_be_named(); }
 
 // RemoteLink drops the error of a piece, so both ranks wait until their timeout, if they have one.
-TEST_P(FailedMessage, DISABLED_EndsOnEveryRank) { expect_the_networks_error_on_every_rank(); }
+TEST_P(FailedMessage, EndsOnEveryRank) { expect_the_networks_error_on_every_rank(); }
 TEST_P(FailedMessage, NamesAPeerThatGoesSoonAfter) { expect_a_lost_peer_to_be_named(); }
 
-// Stall::late_ranks takes a rank that has left for one that does not answer.
-TEST(StalledMessage, DISABLED_BlamesNoRankThatHasLeftAndHasNoPartInIt) {
+TEST(StalledMessage, BlamesNoRankThatHasLeftAndHasNoPartInIt) {
   MemoryNetwork network;
   network.stall({.lane = detail::message_lane});
   run_ranks(dealt(3, 3), network, [&](Group& group) {

@@ -22,7 +22,7 @@ void run_ranks(const Placement& placement, const std::function<void(Group&)>& bo
 
 void run_ranks(const Placement& placement, const MemoryNetwork& network,
                const std::function<void(Group&)>& body) {
-  MemoryStore store;
+  const auto store = std::make_shared<MemoryStore>();
   const auto size = static_cast<int>(placement.size());
   const auto rank_main = [&](int rank, int host) {
     SCOPED_TRACE("rank " + std::to_string(rank) + " of " + std::to_string(size));
@@ -30,9 +30,10 @@ void run_ranks(const Placement& placement, const MemoryNetwork& network,
       detail::JoinRequest request{.position = {rank, size},
                                   .process_state = std::make_shared<detail::ProcessState>()};
       request.settings.host = std::to_string(host);
+      request.connect_network = [endpoint = network.endpoint(rank)](const auto& asked) {
+        detail::Access::attach(detail::Access::group_with(asked.group), endpoint);
+      };
       Group group = detail::join_by_store(store, request);
-      detail::Access::attach(group, network.endpoint(rank));
-      group.barrier();
       body(group);
     } catch (const std::exception& error) {
       ADD_FAILURE() << error.what();

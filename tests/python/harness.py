@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 import instep
 from instep._job import by_value
-from instep._job.launch import serve_on_loopback
+from instep._job.stores import serve_on_loopback
 
 ROOT = Path(__file__).parents[2]
 
@@ -160,6 +160,14 @@ def run(fn, ranks, *args, **options):
     ]
     assert not problems, "\n".join(problems)
     return [outcome.value for outcome in outcomes]
+
+
+def expect(outcomes, kind, ranks, *facts):
+    for outcome in outcomes:
+        assert isinstance(outcome.error, kind), outcome.traceback or outcome
+        assert ranks is None or outcome.error.ranks == ranks
+        for fact in facts:
+            assert fact in str(outcome.error)
 
 
 def die():

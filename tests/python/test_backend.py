@@ -326,8 +326,8 @@ def test_a_bad_argument_is_named_and_leaves_the_group_usable():
             "src -3": lambda: world.recv([ones], -3, 0),
             "tensors must have exactly one": lambda: world.allreduce([ones, ones]),
             "op bit_and is not defined for float32": lambda: dist.all_reduce(ones, ReduceOp.BAND),
-            "op average is not defined for int64": lambda: dist.all_reduce(
-                ones.long(), ReduceOp.AVG
+            "op average is not defined for bool": lambda: dist.all_reduce(
+                ones.bool(), ReduceOp.AVG
             ),
             "float8_e5m2": lambda: dist.all_reduce(ones.to(torch.float8_e5m2)),
             "op must be SUM": lambda: dist.all_reduce(ones.to_sparse(), ReduceOp.MAX),

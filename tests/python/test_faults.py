@@ -16,15 +16,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import instep
-from harness import command, die, free_port, launch, run
-
-
-def expect(outcomes, kind, ranks, *facts):
-    for outcome in outcomes:
-        assert isinstance(outcome.error, kind), outcome.traceback or outcome
-        assert ranks is None or outcome.error.ranks == ranks
-        for fact in facts:
-            assert fact in str(outcome.error)
+from harness import command, die, expect, free_port, launch, run
 
 
 def test_the_errors_family():

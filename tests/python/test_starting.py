@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 import instep
 from harness import command, die, free_port, launch, run, torchrun
-from instep._job import launch as _launch
 
 SUMS = """
 import instep, torch, torch.distributed as dist
@@ -74,12 +73,7 @@ def test_the_variables_of_srun(nodes):
     assert run(job, 2, free_port(), backend=None, hosts=nodes) == [[0, 1]] * 2
 
 
-def test_slurm_lists():
-    lists = ["gpu[03-05,09],cpu1", "a,b", "rack[1-2]-n[07,11]"]
-    assert [_launch.first_host(each) for each in lists] == ["gpu03", "a", "rack1-n07"]
-
-
-def test_a_private_meeting_waits_for_a_slow_rank_0_and_torch_may_follow_on_its_port():
+def test_a_private_rendezvous_waits_for_a_slow_rank_0_and_torch_may_follow_on_its_port():
     def job():
         time.sleep(0.5 * (instep.rank() == 0))
         first = instep.combine(1)
@@ -143,6 +137,44 @@ def test_spawn_raises_the_first_cause_and_ends_the_other_ranks():
     assert caught.value.ranks == [1]
     assert isinstance(caught.value.__cause__, KeyError)
     assert f'test_starting.py", line {job.__code__.co_firstlineno + 2}' in str(caught.value)
+
+
+WORKERS = """
+import dataclasses, instep, torch
+
+@dataclasses.dataclass
+class Sample:
+    square: int
+
+class Squares(torch.utils.data.Dataset):
+    def __len__(self):
+        return 3
+    def __getitem__(self, index):
+        return Sample(index * index)
+
+def load():
+    loader = torch.utils.data.DataLoader(
+        Squares(), batch_size=None, num_workers=1, multiprocessing_context="forkserver"
+    )
+    return list(loader)
+
+print(instep.spawn(load, 1))
+"""
+
+
+def test_workers_that_are_not_forked_find_classes_that_are_in_no_file():
+    shown = command(sys.executable, "-c", WORKERS).stdout
+    assert shown == "[[Sample(square=0), Sample(square=1), Sample(square=4)]]\n"
+
+
+def test_spawn_ends_the_ranks_that_wait_for_one_that_never_joins():
+    class Import:
+        def __reduce__(self):
+            return exec, ("import os\nif os.environ['RANK'] == '1': import no_such_module",)
+
+    waiting, failed = instep.spawn(print, 2, Import(), keep_going=True)
+    assert isinstance(failed.__cause__, ModuleNotFoundError)
+    assert isinstance(waiting, instep.PeerLostError) and waiting.ranks == [1]
 
 
 def test_spawn_can_let_the_others_live():

@@ -1,4 +1,4 @@
-// The door through which the bindings reach a group.
+// What the bindings need of a group beyond its public calls.
 #pragma once
 
 #include <exception>
@@ -23,9 +23,23 @@ struct Access {
   static Work start(const Group& group, Call call, Completion completion);
   /// Says that the caller may wait for `work` by means that instep cannot see.
   static void expect_unseen_wait(const Work& work);
+  /// Attach the result to a pending call's future, before a later call is made. The calls of the
+  /// callbacks that are attached after it then follow all that has been made so far, or are refused
+  /// if their place is not `known`.
+  static std::function<void()> order_mark(const Group& group, bool known);
+
+  /// A number by which another library of this process finds the group, while any copy lives.
+  static std::int64_t handle_of(const Group& group);
+  static Group group_with(std::int64_t handle);
+  static int job_rank(const Group& group, int rank);
+  /// Why the next collective would fail; null if it would not.
+  static std::exception_ptr failure(const Group& group);
+
   static void attach(const Group& group, const std::shared_ptr<Network>& network);
   /// Finishes the queued collectives, then leaves the group.
   static void close(const Group& group);
+  /// The same for all of this process's groups, the newest first.
+  static void close_all();
   /// Ends the group on every rank at once.
   static void abort(const Group& group);
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <utility>
 
 #include "instep/buffer.hpp"
@@ -23,6 +24,10 @@ enum class Operation : std::uint8_t {
   receive,
 };
 
+/// A group runs the collectives of each sequence in order, and the two independently. A thread that
+/// uses torch's group, as a checkpoint's writer does, so cannot disturb instep's own calls.
+enum class Sequence : std::uint8_t { own, backend };
+
 /// A side that the operation treats as one buffer is the `whole()` of its blocks.
 struct Call {
   Operation operation = Operation::barrier;
@@ -32,6 +37,9 @@ struct Call {
   int root = 0;  ///< For a message, the other rank.
   std::int64_t tag = 0;
   CallOptions options = {};
+  Sequence sequence = Sequence::own;
+  /// Fills a collective's input, once the calls before it have ended.
+  std::function<void()> prepare = nullptr;
 };
 
 inline Call barrier_call(const CallOptions& options) {

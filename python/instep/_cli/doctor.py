@@ -1,7 +1,6 @@
 """`instep doctor`: what is installed, and whether it works."""
 
 import importlib.metadata
-import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +20,7 @@ def examine() -> int:
         "instep": _instep,
         "python": lambda: f"{platform.python_version()} on Linux {platform.release()}",
         "torch": lambda: f"{torch.__version__} in {Path(torch.__file__).parent}",
-        "cpu": lambda: f"{len(os.sched_getaffinity(0))} usable cores, {_core.kernels()} kernels",
+        "cpu": lambda: f"{_core.usable_cores()} usable cores, {_core.kernels()} kernels",
         "hosts": lambda: "by Gloo" if dist.is_gloo_available() else "one only: torch has no Gloo",
         "gpu": _gpus,
         "compiler": lambda: " ".join(adapter.find_compiler() or ["none found"]),

@@ -8,13 +8,8 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from instep import _core
-from instep._support import checks
 
 _SEEDS = 1 << 64
-
-
-def integer(value: Any, name: str, least: int | None = None) -> int:
-    return checks.integer(name, value, least)
 
 
 def length_of(dataset: Any) -> int:

@@ -1,7 +1,8 @@
-"""Makes the core's groups from torch's stores."""
+"""Lends the core what it needs of torch to join ranks: a store, the adapter, and Gloo."""
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
@@ -9,22 +10,10 @@ import torch.distributed as dist
 
 from instep import _core
 from instep._job import leaving
-from instep._torch import adapter
+from instep._torch import adapter, c10d
 
-CPU = torch.device("cpu")
-# Every rank is present and ready by the time that Gloo connects.
-_GLOO_CONNECT_TIMEOUT = timedelta(minutes=2)
-
-
-class _Store:
-    def __init__(self, store: dist.Store) -> None:
-        self._store = store
-
-    def set(self, key: str, value: bytes) -> None:
-        self._store.set(key, value)  # type: ignore[arg-type]
-
-    def get(self, key: str) -> bytes | None:
-        return self._store.get(key) if self._store.check([key]) else None
+# The core decides when to give up. Gloo counts milliseconds in 32 bits, so this is about its most.
+_GLOO_CONNECT_TIMEOUT = timedelta(days=24)
 
 
 def join(
@@ -39,40 +28,44 @@ def join(
     needs_adapter: bool = False,
 ) -> _core.Group:
     """`job_ranks` and, if there is one yet, `world` are given for a subgroup."""
-    landmark = _host_of(store) or os.environ.get("MASTER_ADDR", "")
-    # A store outlives groups, and under torchrun whole attempts, so each meeting has its own keys.
-    prefix = f"instep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/joins/{rank}', 1)}", store)
+    joiner = _Joiner(store, rank, size, needs_adapter)
+    server = _tcp_store_under(store)
+    store_host = server.host if server else os.environ.get("MASTER_ADDR", "")
     seconds = None if timeout is None else timeout.total_seconds()
-    group = _core.join_by_store(
-        _Store(store), rank, size, name, world, list(job_ranks), landmark, seconds
-    )
     leaving.watch_child()
-    if needs_adapter or len(group.hosts) > 1:
-        try:
+    return _core.join_by_store(
+        joiner, rank, size, name, world, list(job_ranks), store_host, seconds
+    )
+
+
+@dataclass
+class _Joiner:
+    """The core calls these on threads that it can leave behind."""
+
+    store: dist.Store
+    rank: int
+    size: int
+    needs_adapter: bool
+
+    def set(self, key: str, value: bytes) -> None:
+        self.store.set(key, value)  # type: ignore[arg-type]
+
+    def get(self, key: str) -> bytes | None:
+        return self.store.get(key) if self.store.check([key]) else None
+
+    def prepare(self, spans_hosts: bool) -> None:
+        if self.needs_adapter or spans_hosts:
             adapter.load()
-            group.barrier_without_timeout("the set-up")  # A peer may still be compiling.
-            if len(group.hosts) > 1:
-                _attach_gloo(group, store)
-                group.barrier_without_timeout("the set-up")
-        except Exception as error:
-            group.abort(f"could not be set up: {error}")
-            raise
-    return group
+
+    def connect_network(self, group: int, name: str, address: str) -> None:
+        # A TCPStore serves one call at a time, and Gloo's may never end.
+        store = self.store.clone() if _tcp_store_under(self.store) else self.store
+        store = dist.PrefixStore(f"instep/gloo/{name}", store)
+        gloo = c10d.gloo_group(store, self.rank, self.size, address, _GLOO_CONNECT_TIMEOUT)
+        torch.ops.instep.attach_network(gloo.boxed(), group)
 
 
-def _host_of(store: dist.Store) -> str:
+def _tcp_store_under(store: dist.Store) -> dist.TCPStore | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else ""
-
-
-def _attach_gloo(group: _core.Group, store: dist.Store) -> None:
-    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=group.address)]
-    options._timeout = _GLOO_CONNECT_TIMEOUT
-    options._threads = 1
-    gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), group.rank, group.size, options)
-    holder = dist.ProcessGroup(store, group.rank, group.size)
-    holder._register_backend(CPU, dist.ProcessGroup.BackendType.GLOO, gloo)
-    torch.ops.instep.attach_network(holder.boxed(), group.pointer())
+    return store if isinstance(store, dist.TCPStore) else None

@@ -2,23 +2,19 @@
 
 import os
 import weakref
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 from torch.utils.data import get_worker_info
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._job import joining, leaving
-from instep._job import launch as _launch
+from instep._job import joining, leaving, stores
 from instep._support.errors import Error
-from instep._torch import adapter
+from instep._torch import adapter, c10d
 
 Group = dist.ProcessGroup | None
 
-timeout: float | None = None  # Of instep.init().
 
 _communicators: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = (
     weakref.WeakKeyDictionary()
@@ -38,17 +34,17 @@ def communicator_of(group: Group) -> Communicator:
         return launched_communicator()
     comm = _communicators.get(group)
     if comm is None:
-        comm = _communicators[group] = Communicator(_backend_group(group) or _join_beside(group))
+        comm = _communicators[group] = Communicator(backend_group(group) or _join_beside(group))
     return comm
 
 
 def checked(group: Group) -> Group:
     """The torch group that `group=` means; None if torch has none."""
     if group is None:
-        return c10d.GroupMember.WORLD
+        return dist.GroupMember.WORLD
     if isinstance(group, dist.ProcessGroup):
         return group
-    if isinstance(group, int) and group == c10d.GroupMember.NON_GROUP_MEMBER:
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("this rank is not a member of `group`")
     raise TypeError(f"group must be a torch process group, not {type(group).__name__}")
 
@@ -62,10 +58,10 @@ def position(group: Group) -> tuple[int, int]:
 
 
 def existing_world() -> _core.Group | None:
-    world = c10d.GroupMember.WORLD
+    world = dist.GroupMember.WORLD
     if world is None:
         return None
-    return _communicators[world].core if world in _communicators else _backend_group(world)
+    return _communicators[world].core if world in _communicators else backend_group(world)
 
 
 def launched_communicator() -> Communicator:
@@ -77,8 +73,8 @@ def launched_communicator() -> Communicator:
         if os.getpid() not in _alone:
             _alone[os.getpid()] = Communicator(_core.join_by_launcher())
         return _alone[os.getpid()]
-    if address := _launch.master_address(launch):
-        store = dist.PrefixStore("private", _launch.open_store(launch, *address, timeout))
+    if (store := stores.open_store(launch)) is not None:
+        store = dist.PrefixStore("private", store)
         _launched = Communicator(joining.join(store, launch.rank, launch.size, name="default"))
     else:
         _launched = Communicator(_core.join_by_launcher())
@@ -86,17 +82,17 @@ def launched_communicator() -> Communicator:
     return _launched
 
 
-def _backend_group(group: dist.ProcessGroup) -> _core.Group | None:
-    """Sharing the backend's own group lets its calls be checked against instep's."""
-    if not adapter.is_loaded() or joining.CPU not in group._device_types:
+def backend_group(group: dist.ProcessGroup) -> _core.Group | None:
+    """The core's group, if instep is the backend. Sharing it has both kinds of call checked."""
+    if not adapter.is_loaded() or c10d.cpu_backend(group) is None:
         return None
-    pointer = torch.ops.instep.group_of(group.boxed())
-    return _core.Group.at(pointer) if pointer else None
+    handle = torch.ops.instep.group_of(group.boxed())
+    return None if handle is None else _core.group_with(handle)
 
 
 def _join_beside(group: dist.ProcessGroup) -> _core.Group:
-    store = c10d._get_process_group_store(group)
-    if group is c10d.GroupMember.WORLD:
+    store = c10d.store_of(group)
+    if group is dist.GroupMember.WORLD:
         return joining.join(store, group.rank(), group.size(), name="default")
     return joining.join(
         store,
@@ -106,9 +102,3 @@ def _join_beside(group: dist.ProcessGroup) -> _core.Group:
         job_ranks=dist.get_process_group_ranks(group),
         world=existing_world(),
     )
-
-
-def limit_backend(group: dist.ProcessGroup, limit: timedelta) -> None:
-    """Gives torch's own calls a new timeout, if instep carries them."""
-    if _backend_group(group) is not None:
-        torch.ops.instep.set_timeout(group.boxed(), round(limit.total_seconds() * 1000))

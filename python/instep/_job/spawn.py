@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple
 
-from instep._job import by_value, launch
+from instep import _core
+from instep._job import by_value, stores
+from instep._support import checks
 from instep._support.errors import Error, PeerLostError, RemoteError
 
 _SECONDS_TO_FOLLOW_A_FAILURE = 3.0
@@ -35,20 +37,35 @@ class Failed(NamedTuple):
     pickled: bytes | None
 
 
-def spawn(fn: Callable[..., Any], ranks: int, *args: Any, keep_going: bool = False) -> list[Any]:
-    """Runs `init()` and `fn(*args)` in `ranks` new processes, and returns their results. Local.
+class Joined:
+    """What a rank sends once `init()` has returned."""
 
-    If a rank fails, the others are ended and the first cause is raised. With `keep_going` they
-    live on instead, and a failed rank's result is its error.
+
+def spawn(fn: Callable[..., Any], ranks: int, *args: Any, keep_going: bool = False) -> list[Any]:
+    """Runs `init()` and then `fn(*args)` in `ranks` new processes of this host. Local.
+
+    It works in a notebook, and needs no `__main__` guard. Unless `OMP_NUM_THREADS` is set, the
+    usable cores are divided among the ranks.
+
+    Args:
+        fn: What each rank runs. It, its arguments and its result must pickle; functions and
+            classes that are in no importable file travel by value.
+        ranks: The number of processes.
+        *args: The same for every rank.
+        keep_going: If a rank fails, let the others live on, and return its error as its result.
+            A rank that fails before it has joined still ends those that wait for it in `init()`.
+
+    Returns:
+        The ranks' results, in rank order.
+
+    Raises:
+        instep.Error: The first cause of a failure, once the other ranks are ended. For an exception
+            in `fn` it is a `RemoteError`, whose `__cause__` is that exception.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be callable, not {type(fn).__name__}")
-    if isinstance(ranks, bool) or not isinstance(ranks, int):
-        raise TypeError(f"ranks must be an integer, not {type(ranks).__name__}")
-    if ranks < 1:
-        raise ValueError(f"ranks must be at least 1, not {ranks}")
+    checks.function("fn", fn)
+    ranks = checks.integer("ranks", ranks, 1)
     job = _pickle_job(fn, args)
-    store = launch.serve_on_loopback()  # Here, so that it outlives any rank.
+    store = stores.serve_on_loopback()  # Here, so that it outlives any rank.
     with contextlib.ExitStack() as stack:
         children = [stack.enter_context(_child(rank, ranks, store.port)) for rank in range(ranks)]
         for _, link in children:
@@ -83,7 +100,7 @@ Child = tuple[subprocess.Popen[bytes], Connection]
 
 @contextlib.contextmanager
 def _child(rank: int, ranks: int, port: int) -> Iterator[Child]:
-    threads = max(1, len(os.sched_getaffinity(0)) // ranks)
+    threads = max(1, _core.usable_cores() // ranks)
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
     settings = {"OMP_NUM_THREADS": threads, **os.environ, **place, **store}
@@ -108,20 +125,25 @@ def _collect(children: list[Child], keep_going: bool) -> tuple[dict[int, Any], d
     results: dict[int, Any] = {}
     errors: dict[int, Error] = {}
     running = dict(enumerate(children))
+    joined: set[int] = set()
     deadline = float("inf")
     while running and time.monotonic() < deadline:
         # A rank's forked workers may keep its pipe open, so its exit is looked for as well.
-        silent = {rank: link for rank, (_, link) in running.items() if not link.closed}
-        wait(list(silent.values()), _SECONDS_BETWEEN_LOOKS)
+        wait([link for _, link in running.values() if not link.closed], _SECONDS_BETWEEN_LOOKS)
         for rank, (process, link) in list(running.items()):
             status = process.poll()
-            if rank in silent and link.poll():
-                with link, contextlib.suppress(EOFError, ConnectionError):
+            while not link.closed and link.poll():
+                try:
                     outcome = pickle.loads(link.recv_bytes())
-                    if isinstance(outcome, Failed):
-                        errors[rank] = _error_of(rank, outcome)
-                    else:
-                        results[rank] = outcome
+                except (EOFError, ConnectionError):
+                    link.close()
+                    break
+                if isinstance(outcome, Joined):
+                    joined.add(rank)
+                elif isinstance(outcome, Failed):
+                    errors[rank] = _error_of(rank, outcome)
+                else:
+                    results[rank] = outcome
             if status is not None:
                 del running[rank]
                 if rank not in results and rank not in errors:
@@ -133,6 +155,13 @@ def _collect(children: list[Child], keep_going: bool) -> tuple[dict[int, Any], d
                     errors[rank] = PeerLostError(
                         f"rank {rank} {how} before it returned", ranks=[rank]
                     )
+        if absent := sorted(errors.keys() - joined):
+            # A rank that never joined cannot be told from a slow one, except from here.
+            for rank in running.keys() - joined - errors.keys():
+                running.pop(rank)[0].kill()
+                errors[rank] = PeerLostError(
+                    f"lost rank {absent[0]} before it joined: {errors[absent[0]]}", ranks=absent
+                )
         if errors and not keep_going:
             deadline = min(deadline, time.monotonic() + _SECONDS_TO_FOLLOW_A_FAILURE)
     return results, errors

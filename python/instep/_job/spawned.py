@@ -3,29 +3,50 @@
 import contextlib
 import ctypes
 import io
+import multiprocessing
 import pickle
 import signal
 import sys
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch.distributed as dist
 
 from instep._job import by_value, init
-from instep._job.spawn import Failed
+from instep._job.spawn import Failed, Joined
 from instep._support import runtime
 
 _PR_SET_PDEATHSIG = 1
 
 
+class _Job:
+    """The function and its arguments, and the names of the parent's `__main__` that they use.
+
+    Loading it defines those names here. It travels on with every process that this rank starts
+    without a fork, such as a loader's worker, whose dataset may be of such a class.
+    """
+
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+        unpickler = pickle.Unpickler(io.BytesIO(pickled))
+        self.fn, self.args = unpickler.load()
+        vars(sys.modules["__main__"]).update(unpickler.load())
+
+    def __reduce__(self) -> Any:
+        return _Job, (self._pickled,)
+
+
 def main(link: Connection) -> None:
     # No rank outlives the process that waits for it. If that has gone already, the link is closed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    job = pickle.Unpickler(io.BytesIO(link.recv_bytes()))
+    pickled_job = link.recv_bytes()
     try:
-        fn, args = job.load()
-        vars(sys.modules["__main__"]).update(job.load())
+        job = _Job(pickled_job)
+        # A child inherits this dict, and unpickles it before its target.
+        multiprocessing.current_process()._config["instep_job"] = job  # type: ignore[attr-defined]
         init.init()
-        link.send_bytes(by_value.dumps(fn(*args)))
+        link.send(Joined())
+        link.send_bytes(by_value.dumps(job.fn(*job.args)))
     except (Exception, KeyboardInterrupt) as error:
         pickled = None
         with contextlib.suppress(Exception):

@@ -13,7 +13,6 @@ from torch.optim.optimizer import (  # type: ignore[attr-defined]
 )
 
 from instep._support import checks
-from instep._support.rng import derive_seed as derive_seed
 from instep.federated._strategies import Correction
 
 

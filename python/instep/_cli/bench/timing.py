@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import instep
 from instep._cli.table import Table as Table
+from instep._torch import c10d
 
 
 def interleaved(
@@ -63,7 +64,7 @@ def size(count: float) -> str:
 def gloo_group() -> dist.ProcessGroup:
     """All ranks, on the real Gloo."""
     group = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
-    if group._get_backend(torch.device("cpu")).name() != "gloo":
+    if c10d.cpu_backend(group).name() != "gloo":
         raise RuntimeError("unset INSTEP_REPLACE_GLOO to compare instep with Gloo")
     return group
 

@@ -1,4 +1,4 @@
-#include "bootstrap/rendezvous.hpp"
+#include "bootstrap/host_rendezvous.hpp"
 
 #include <unistd.h>
 
@@ -7,28 +7,33 @@
 #include <map>
 
 #include "call/wire.hpp"
+#include "diagnosis/absence.hpp"
 #include "diagnosis/words.hpp"
 #include "instep/errors.hpp"
 #include "monitor/process_state.hpp"
+#include "os/cgroup.hpp"
 #include "os/local_socket.hpp"
 
 namespace instep::detail {
 namespace {
 
-/// Travels with the rank's board and, where the kernel has one, its pidfd.
+/// Travels with the rank's board and its liveness descriptor.
 struct Hello {
   int version = protocol_version;  // These two come first in every version.
   int rank = 0;
   int size = 0;
   int pid = 0;
+  std::uint64_t pid_namespace = 0;
   Identity identity;
   std::string host;
   std::string cpus;
+  std::string cgroup;
+  int cpu_limit = 0;
   bool crowded = false;
 
   static auto fields(auto& self) {
-    return std::tie(self.version, self.rank, self.size, self.pid, self.identity, self.host,
-                    self.cpus, self.crowded);
+    return std::tie(self.version, self.rank, self.size, self.pid, self.pid_namespace, self.identity,
+                    self.host, self.cpus, self.cgroup, self.cpu_limit, self.crowded);
   }
 };
 
@@ -42,9 +47,10 @@ struct Peer {
 /// refusal.
 struct Answer {
   int pid = 0;
+  std::uint64_t pid_namespace = 0;
   Failure refusal;
 
-  static auto fields(auto& self) { return std::tie(self.pid, self.refusal); }
+  static auto fields(auto& self) { return std::tie(self.pid, self.pid_namespace, self.refusal); }
 };
 
 std::vector<int> numbers_of(const std::vector<os::Fd>& fds) {
@@ -54,21 +60,26 @@ std::vector<int> numbers_of(const std::vector<os::Fd>& fds) {
   return numbers;
 }
 
-LocalPeer local_peer_from(int pid, std::vector<os::Fd> fds) {
-  return {.board = os::Mapping(fds.front(), os::Mapping::Mode::read),
-          .process = os::ProcessHandle(pid, fds.size() > 1 ? std::move(fds[1]) : os::Fd())};
+LocalPeer local_peer_from(int pid, std::uint64_t pid_namespace, std::vector<os::Fd> fds) {
+  return {.board = os::Mapping(fds.at(0), os::Mapping::Mode::read),
+          .process = os::ProcessHandle(pid_namespace == os::pid_namespace() ? pid : 0,
+                                       std::move(fds.at(1)))};
 }
 
 bool is_crowded(const std::map<int, Peer>& peers, bool is_whole_job) {
   cpu_set_t all{};  // A launcher may bind each rank to a core of its own.
   bool crowded = false;
+  std::map<std::string, long> quotas;  // Ranks in one control group share its quota.
   for (const auto& [rank, peer] : peers) {
     cpu_set_t cpus{};
     peer.hello.cpus.copy(reinterpret_cast<char*>(&cpus), sizeof cpus);
     CPU_OR(&all, &all, &cpus);
+    quotas[peer.hello.cgroup] = peer.hello.cpu_limit;
     crowded = crowded || (peer.hello.crowded && !is_whole_job);
   }
-  return crowded || std::ssize(peers) > std::min(CPU_COUNT(&all), os::cpu_quota());
+  long quota = 0;
+  for (const auto& [cgroup, cpus] : quotas) quota += cpus;
+  return crowded || std::ssize(peers) > std::min<long>(CPU_COUNT(&all), quota);
 }
 
 class Rendezvous {
@@ -91,10 +102,10 @@ class Rendezvous {
     }
     std::vector<os::Fd> files;
     files.push_back(SharedStatus::create(local_size()));
-    files.push_back(Arena::create(local_size()));
+    for (int sequence = 0; sequence < 2; ++sequence) files.push_back(Arena::create(local_size()));
     Host host = host_in(files);
-    host.arena.header().chunk_bytes = settings_.chunk_bytes;
-    host.arena.header().crowded = is_crowded(peers_, members_.id() == 0);
+    const Arena::Header header{settings_.chunk_bytes, is_crowded(peers_, members_.id() == 0)};
+    for (const Arena& arena : host.arenas) arena.header() = header;
     for (int local_rank = 0; const auto& [rank, peer] : peers_) {
       host.local.status.slot(local_rank++).identity = peer.hello.identity;
     }
@@ -102,12 +113,16 @@ class Rendezvous {
       if (!peer.socket) continue;
       send(peer.socket, rank, wire::encode(Answer{}), numbers_of(files));
       for (const auto& [ignored, other] : peers_) {
-        send(peer.socket, rank, wire::encode(Answer{.pid = other.hello.pid, .refusal = {}}),
-             numbers_of(other.fds));
+        send(
+            peer.socket, rank,
+            wire::encode(Answer{
+                .pid = other.hello.pid, .pid_namespace = other.hello.pid_namespace, .refusal = {}}),
+            numbers_of(other.fds));
       }
     }
     for (auto& [rank, peer] : peers_) {
-      host.local.peers.push_back(local_peer_from(peer.hello.pid, std::move(peer.fds)));
+      host.local.peers.push_back(
+          local_peer_from(peer.hello.pid, peer.hello.pid_namespace, std::move(peer.fds)));
     }
     return host;
   }
@@ -120,8 +135,8 @@ class Rendezvous {
     send(socket, leader, wire::encode(me.hello), numbers_of(me.fds));
     Host host = host_in(next_answer(socket).second);
     while (host.local.peers.size() < ranks_.size()) {
-      auto [pid, fds] = next_answer(socket);
-      host.local.peers.push_back(local_peer_from(pid, std::move(fds)));
+      auto [answer, fds] = next_answer(socket);
+      host.local.peers.push_back(local_peer_from(answer.pid, answer.pid_namespace, std::move(fds)));
     }
     return host;
   }
@@ -134,12 +149,15 @@ class Rendezvous {
     me.hello = {.rank = members_.me().rank,
                 .size = members_.me().size,
                 .pid = ::getpid(),
+                .pid_namespace = os::pid_namespace(),
                 .identity = members_.identity(members_.me().rank),
                 .host = settings_.host,
                 .cpus = std::string(reinterpret_cast<const char*>(&cpus), sizeof cpus),
+                .cgroup = os::read_file("/proc/self/cgroup").value_or(""),
+                .cpu_limit = os::cgroup_cpu_limit(),
                 .crowded = process_state.crowded()};
     me.fds.push_back(process_state.board().file().duplicate());
-    if (os::Fd pidfd = os::open_pidfd(::getpid())) me.fds.push_back(std::move(pidfd));
+    me.fds.push_back(os::own_liveness());
     return me;
   }
 
@@ -147,11 +165,14 @@ class Rendezvous {
 
   [[nodiscard]] Host host_in(const std::vector<os::Fd>& files) const {
     const auto local_rank = std::ranges::find(ranks_, members_.me().rank) - ranks_.begin();
-    return {.local = {.ranks = ranks_,
-                      .local_rank = static_cast<int>(local_rank),
-                      .status = SharedStatus(files.at(0), local_size()),
-                      .peers = {}},
-            .arena = Arena(files.at(1), local_size())};
+    Host host{.local = {.ranks = ranks_,
+                        .local_rank = static_cast<int>(local_rank),
+                        .status = SharedStatus(files.at(0), local_size()),
+                        .peers = {}},
+              .arenas = {}};
+    for (const os::Fd& file : std::span(files).subspan(1))
+      host.arenas.emplace_back(file, local_size());
+    return host;
   }
 
   void await(int rank, Ready ready) {
@@ -169,7 +190,7 @@ class Rendezvous {
             .ranks = {rank}};
   }
 
-  std::pair<int, std::vector<os::Fd>> next_answer(const os::Fd& socket) {
+  std::pair<Answer, std::vector<os::Fd>> next_answer(const os::Fd& socket) {
     os::Packet packet;
     await(ranks_.front(), [&] {
       auto received = os::receive_packet(socket);
@@ -179,7 +200,7 @@ class Rendezvous {
     const auto answer = wire::decode<Answer>(packet.bytes);
     if (!answer) gone(ranks_.front()).raise();
     if (packet.fds.empty()) answer->refusal.raise();
-    return {answer->pid, std::move(packet.fds)};
+    return {*answer, std::move(packet.fds)};
   }
 
   void accept_peers() {
@@ -222,12 +243,11 @@ class Rendezvous {
   }
 
   [[nodiscard]] std::optional<Failure> objection_to(const Hello& hello) const {
-    if (hello.version != protocol_version) return other_version(hello.rank, hello.version);
+    if (hello.version != protocol_version) return explain_other_version(hello.rank, hello.version);
+    if (hello.size != members_.me().size)
+      return explain_other_size(hello.rank, hello.size, members_.me());
     std::string reason;
-    if (hello.size != members_.me().size) {
-      reason = " expects " + std::to_string(hello.size) + " ranks, but " +
-               rank_list({ranks_.front()}) + " expects " + std::to_string(members_.me().size);
-    } else if (peers_.contains(hello.rank) || std::ranges::count(ranks_, hello.rank) == 0) {
+    if (peers_.contains(hello.rank) || std::ranges::count(ranks_, hello.rank) == 0) {
       reason = " joined twice; do two jobs have the same MASTER_PORT?";
     } else if (hello.host != settings_.host) {
       reason = " has another INSTEP_HOST, but without PyTorch a job has one host";
@@ -261,18 +281,10 @@ class Rendezvous {
 
 }  // namespace
 
-Host meet(const std::string& name, const Ranks& ranks, Members& members, const Settings& settings,
-          Waiter& waiter) {
+Host rendezvous_on_host(const std::string& name, const Ranks& ranks, Members& members,
+                        const Settings& settings, Waiter& waiter) {
   Rendezvous rendezvous(name, ranks, members, settings, waiter);
   return members.me().rank == ranks.front() ? rendezvous.lead() : rendezvous.follow();
-}
-
-Failure other_version(int rank, int version) {
-  return {.kind = Failure::Kind::mismatch,
-          .message = rank_list({rank}) + " speaks version " + std::to_string(version) +
-                     " of instep's protocol, and this rank version " +
-                     std::to_string(protocol_version) + "; install the same instep on every host",
-          .ranks = {rank}};
 }
 
 }  // namespace instep::detail

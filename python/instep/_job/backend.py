@@ -1,0 +1,93 @@
+"""Makes instep a torch.distributed backend."""
+
+import functools
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from instep import _core
+from instep._job import joining, lookup
+from instep._torch import c10d
+
+FOR_EVER = timedelta(days=3650)  # torch has no way to say "no timeout".
+
+_default_timeout: timedelta | None = None  # Of instep.init(), for groups that name none.
+_with_own_timeout: set[int] = set()  # The handles of the subgroups that do.
+
+
+def register() -> None:
+    if not c10d.is_registered():
+        dist.Backend.register_backend(
+            c10d.BACKEND, _create, extended_api=True, devices=["cpu", "cuda"]
+        )
+
+
+def replace_gloo() -> None:
+    register()
+    c10d.replace_gloo(_create)
+
+
+def set_default_timeout(timeout: timedelta) -> None:
+    """For the default group and all others without a timeout of their own, also later ones."""
+    global _default_timeout
+    _default_timeout = timeout
+    for group in c10d.all_groups():
+        core = lookup.backend_group(group)
+        if core is not None and _core.handle_of(core) not in _with_own_timeout:
+            torch.ops.instep.set_timeout(group.boxed(), _milliseconds(timeout))
+
+
+def _milliseconds(timeout: timedelta) -> int:
+    return round(timeout.total_seconds() * 1000)
+
+
+def _create(options: Any, _backend_options: object) -> Any:
+    global _default_timeout
+    c10d.skip_debug_wrapper()
+    job_ranks = options.global_ranks_in_group
+    if not job_ranks:
+        _default_timeout = None  # That of an earlier job in this process.
+    holder = dist.ProcessGroup(options.store, options.group_rank, options.group_size)
+    _join(holder, options.group_id, job_ranks, options.timeout)
+    return c10d.cpu_backend(holder)
+
+
+def _join(
+    holder: dist.ProcessGroup, name: str, job_ranks: Sequence[int], timeout: timedelta
+) -> None:
+    """Puts a backend into `holder`, which has the members' store. `job_ranks` is for a subgroup."""
+    is_subgroup = bool(job_ranks) and dist.is_initialized()
+    # torch puts its own default in the place of a timeout that is left out.
+    inherits = not is_subgroup or timeout in (dist.default_pg_timeout, _default_timeout)
+    if inherits and _default_timeout is not None:
+        timeout = _default_timeout
+    group = joining.join(
+        holder.get_group_store(),
+        holder.rank(),
+        holder.size(),
+        name=name if is_subgroup else "default",
+        job_ranks=job_ranks,
+        world=lookup.existing_world() if is_subgroup else None,
+        timeout=timeout,
+        needs_adapter=True,
+    )
+    if not inherits:
+        _with_own_timeout.add(_core.handle_of(group))
+    _implement_join()
+    torch.ops.instep.install_backend(holder.boxed(), _core.handle_of(group), _milliseconds(timeout))
+
+
+@functools.cache
+def _implement_join() -> torch.library.Library:
+    """The operator through which the adapter splits a group. It lasts as long as the result."""
+
+    def join(holder: Any, name: str, job_ranks: list[int], milliseconds: int) -> None:
+        timeout = timedelta(milliseconds=milliseconds)
+        _join(dist.ProcessGroup.unbox(holder), name, job_ranks, timeout)
+
+    library = torch.library.Library("instep", "IMPL")
+    library.impl("join", join, "CompositeImplicitAutograd")
+    return library

@@ -1,0 +1,79 @@
+"""The private parts of torch.distributed that instep uses."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+CPU = torch.device("cpu")
+BACKEND = "instep"
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return c10d._get_process_group_store(group)
+
+
+def cpu_backend(group: dist.ProcessGroup) -> Any:
+    """What carries the group's CPU tensors; None if nothing does."""
+    return group._get_backend(CPU) if CPU in group._device_types else None
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(c10d._world.pg_map)
+
+
+def gloo_group(
+    store: dist.Store, rank: int, size: int, address: str, timeout: timedelta
+) -> dist.ProcessGroup:
+    """A real Gloo group on `address`, which torch's list of groups does not know."""
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+    options._timeout = timeout
+    options._threads = 1
+    gloo = dist.ProcessGroupGloo(store, rank, size, options)
+    group = dist.ProcessGroup(store, rank, size)
+    group._register_backend(CPU, dist.ProcessGroup.BackendType.GLOO, gloo)
+    return group
+
+
+def is_registered() -> bool:
+    return BACKEND.upper() in dist.Backend._plugins
+
+
+def replace_gloo(create: Callable[..., Any]) -> None:
+    if "GLOO" in dist.Backend._plugins or hasattr(dist.Backend, "_ensure_backend_registered"):
+        dist.Backend._plugins["GLOO"] = dist.Backend._BackendPlugin(create, True)
+        # DDP's logger casts a backend of Gloo's type to Gloo's class, unchecked.
+        dist.Backend.backend_type_map["gloo"] = dist.ProcessGroup.BackendType.CUSTOM
+        return
+
+    # Older torch makes Gloo groups itself, without looking for a plugin.
+    make_group = c10d._new_process_group_helper
+
+    @functools.wraps(make_group)
+    def make_renamed_group(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(make_group).bind(*args, **kwargs)
+        call.arguments["backend"] = re.sub(r"\bgloo\b", BACKEND, call.arguments["backend"])
+        return make_group(*call.args, **call.kwargs)
+
+    c10d._new_process_group_helper = make_renamed_group
+    dist.Backend.default_device_backend_map["cpu"] = BACKEND
+
+
+@functools.cache
+def skip_debug_wrapper() -> None:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL puts a check over Gloo before each call. instep's backend
+    checks more, and a rank that waits in Gloo's check would be beyond its watch."""
+    wrap = c10d._create_process_group_wrapper
+
+    @functools.wraps(wrap)
+    def wrap_others(wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapped_pg if wrapped_pg.name() == BACKEND else wrap(wrapped_pg, *args, **kwargs)
+
+    c10d._create_process_group_wrapper = wrap_others  # type: ignore[assignment]

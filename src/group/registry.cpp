@@ -1,0 +1,49 @@
+// The process's groups by handle, through which its two bindings pass them to each other.
+#include <map>
+#include <mutex>
+
+#include "group/core.hpp"
+
+namespace instep::detail {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::map<std::int64_t, std::weak_ptr<Core>> groups;
+};
+
+Registry& registry() {
+  static auto* const instance = new Registry;  // Never destroyed: threads outlive main().
+  return *instance;
+}
+
+}  // namespace
+
+std::int64_t register_group(const std::shared_ptr<Core>& core) {
+  static std::int64_t handles = 0;
+  const std::scoped_lock lock(registry().mutex);
+  std::erase_if(registry().groups, [](const auto& entry) { return entry.second.expired(); });
+  registry().groups.emplace(++handles, core);
+  return handles;
+}
+
+std::int64_t Access::handle_of(const Group& group) { return core(group).handle(); }
+
+Group Access::group_with(std::int64_t handle) {
+  const std::scoped_lock lock(registry().mutex);
+  const auto found = registry().groups.find(handle);
+  auto core = found == registry().groups.end() ? nullptr : found->second.lock();
+  if (!core) throw Error("no open group has the handle " + std::to_string(handle));
+  return Group(std::move(core));
+}
+
+void Access::close_all() {
+  std::unique_lock lock(registry().mutex);
+  const auto groups = registry().groups;
+  lock.unlock();
+  for (auto newest = groups.rbegin(); newest != groups.rend(); ++newest) {
+    if (auto core = newest->second.lock()) close(Group(std::move(core)));
+  }
+}
+
+}  // namespace instep::detail
