@@ -8,6 +8,7 @@ from instep._comm.combine import combine
 from instep._comm.rows import all_gather_rows, gather_rows
 from instep._comm.top_k import top_k
 from instep._comm.values import all_gather, barrier, broadcast, gather, once, scatter
+from instep._data import former_names as _former_names
 from instep._data.loader import Loader
 from instep._data.prepare import prepare
 from instep._data.shard_sampler import ShardSampler
@@ -59,3 +60,4 @@ __all__ = [
 ]
 
 _backend.register()
+_former_names.register()
