@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,12 +15,20 @@ ROOT = Path(__file__).resolve().parents[1]
 GCC_ONLY = ("-Wno-restrict", "-Wno-tsan", "-fno-semantic-interposition", "-Werror", "-mmemset-")
 
 
+def sources_in(unit: Path) -> list[str]:
+    """Those that a unity build has joined. Some checks would skip an included file."""
+    if unit.parent.name != "Unity":
+        return [str(unit)]
+    return re.findall(r'#include "(.*)"', unit.read_text())
+
+
 def commands(builds: list[Path], sources: list[Path]) -> list[dict[str, str]]:
     """One for each source. Those that no build knows are compiled against torch, at run time."""
     known = {
-        Path(entry["file"]): entry
+        Path(name): {**entry, "command": entry["command"].replace(entry["file"], name)}
         for build in reversed(builds)
         for entry in json.loads((build / "compile_commands.json").read_text())
+        for name in sources_in(Path(entry["file"]))
     }
     torch_command = " ".join(["c++", *adapter.compile_flags(), f"-I{ROOT}/include", "-c"])
     entries = []

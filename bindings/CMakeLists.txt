@@ -10,7 +10,7 @@ file(GLOB sources CONFIGURE_DEPENDS python/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${sources})
 target_link_libraries(_core PRIVATE instep_internals)
 target_compile_options(_core PRIVATE -O1)  # Only glue; this halves the time to install.
-set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN" UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
 
 install(TARGETS _core instep LIBRARY DESTINATION instep)
 install(DIRECTORY torch/ DESTINATION instep/_adapter_source FILES_MATCHING PATTERN "*.?pp")

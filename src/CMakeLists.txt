@@ -22,6 +22,8 @@ function(add_layer name below)
   list(FILTER sources EXCLUDE REGEX "loops.cpp$")
   add_library(instep_${name} OBJECT ${sources})
   target_link_libraries(instep_${name} PRIVATE instep_${name}_headers)
+  # One translation unit a layer, since most of a file's time goes into the standard headers.
+  set_target_properties(instep_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   # No fused multiply-add, so that every CPU computes the same bits.
   target_compile_options(instep_${name} PRIVATE -ffp-contract=off)
   target_sources(instep PRIVATE $<TARGET_OBJECTS:instep_${name}>)

@@ -16,6 +16,9 @@ file(GLOB sources CONFIGURE_DEPENDS *_test.cpp memory_network.cpp ranks.cpp)
 add_executable(instep_tests ${sources})
 target_link_libraries(instep_tests PRIVATE instep_model GTest::gmock_main)
 target_compile_options(instep_tests PRIVATE -O1)  # Halves the time to build them.
+set_target_properties(instep_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+# GCC warns of its private types when it is included in another file.
+set_source_files_properties(memory_network.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 include(GoogleTest)
 gtest_discover_tests(instep_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 240)
