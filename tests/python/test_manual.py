@@ -1,11 +1,13 @@
 """The programs that the README and the manual show, and the demo."""
 
+import inspect
 import os
 import re
 import runpy
 
 import pytest
 
+import instep
 from harness import ROOT, run, torchrun
 
 JOBS = [
@@ -34,8 +36,36 @@ def test_the_opening_program_runs(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def public_objects():
+    for module in (instep, instep.active, instep.federated):
+        for name in module.__all__:
+            if callable(found := getattr(module, name)):
+                yield pytest.param(found, id=f"{module.__name__}.{name}")
+
+
+@pytest.mark.parametrize("found", public_objects())
+def test_help_explains_every_parameter_and_method(found):
+    text = found.__doc__
+    assert text
+    if inspect.isclass(found):
+        members = vars(found).items()
+        assert [name for name, each in members if is_undocumented(name, each)] == []
+    if not (inspect.isclass(found) and issubclass(found, Exception)):
+        parameters = inspect.signature(found).parameters
+        assert [name for name in parameters if not re.search(rf"\b{name}\b", text)] == []
+
+
+def is_undocumented(name, member):
+    is_call = inspect.isfunction(member) or isinstance(member, property)
+    return is_call and not name.startswith("_") and not inspect.getdoc(member)
 
 
 def test_the_demo_learns_on_both_backends():

@@ -7,7 +7,11 @@ from torch.distributed import DistBackendError
 
 
 class Error(DistBackendError):
-    """`ranks` lists the ranks at fault."""
+    """The base of instep's errors. Unless it is a `RemoteError`, the group has usually ended.
+
+    Attributes:
+        ranks: The ranks at fault, counted within the group; for a deadlock, within the job.
+    """
 
     __module__ = "instep"
 
@@ -17,30 +21,42 @@ class Error(DistBackendError):
 
 
 class MismatchError(Error):
-    """Ranks made calls that do not fit together."""
+    """Ranks made calls that do not fit together. No output was written, and the group has ended.
+
+    The message gives each rank's call and line, and `ranks` those that differ from the most.
+    """
 
     __module__ = "instep"
 
 
 class PeerLostError(Error):
-    """A rank died, or left while others still needed it."""
+    """The `ranks` died, or left while others still needed them.
+
+    The group's collectives have ended, but messages between living ranks still flow.
+    """
 
     __module__ = "instep"
 
 
 class DeadlockError(Error):
-    """Ranks wait for each other in a cycle."""
+    """The `ranks` wait for each other in a cycle, which the message shows. The group has ended."""
 
     __module__ = "instep"
 
 
 class TimeoutError(Error, builtins.TimeoutError):
-    """Living ranks were later than the caller allowed."""
+    """The `ranks` are alive, but later than the caller allowed. The group has ended.
+
+    It is also Python's built-in `TimeoutError`.
+    """
 
     __module__ = "instep"
 
 
 class RemoteError(Error):
-    """The user's code failed on another rank. The group stays usable."""
+    """Your code, a check or an allocation failed on other `ranks`. The group stays usable.
+
+    The message has the first one's traceback. Those ranks raise their own exceptions.
+    """
 
     __module__ = "instep"
