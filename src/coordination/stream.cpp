@@ -26,15 +26,15 @@ constexpr std::int64_t closed = -2;
 
 using Memory = std::shared_ptr<os::Scratch<std::byte>>;
 
-/// A copy of `word`, `label` and `data`, one after another.
-Memory joined(std::int64_t word, std::string_view label = {},
-              std::span<const std::byte> data = {}) {
-  auto memory = std::make_shared<os::Scratch<std::byte>>(sizeof word + label.size() + data.size());
-  std::byte* const first = memory->span().data();
-  std::memcpy(first, &word, sizeof word);
-  std::ranges::copy(data,
-                    std::ranges::copy(std::as_bytes(std::span(label)), first + sizeof word).out);
+/// A copy of `first` and then `second`.
+Memory copy_of(std::span<const std::byte> first, std::span<const std::byte> second = {}) {
+  auto memory = std::make_shared<os::Scratch<std::byte>>(first.size() + second.size());
+  std::ranges::copy(second, std::ranges::copy(first, memory->span().begin()).out);
   return memory;
+}
+
+Memory labelled(std::int64_t word, std::string_view label = {}) {
+  return copy_of(std::as_bytes(std::span(&word, 1)), std::as_bytes(std::span(label)));
 }
 
 /// Nobody waits for the message: if it fails, so does the next look at the channel.
@@ -45,7 +45,7 @@ void post(const StreamChannel& channel, const Memory& memory, std::span<const st
 }
 
 void post_word(const StreamChannel& channel, std::int64_t word, int to, std::int64_t tag) {
-  const Memory memory = joined(word);
+  const Memory memory = labelled(word);
   post(channel, memory, memory->span(), to, tag);
 }
 
@@ -65,12 +65,13 @@ std::optional<Envelope> look(const StreamChannel& channel, std::int64_t tag, boo
 }  // namespace
 
 void StreamSender::send(std::string_view label, std::span<const std::byte> data) {
-  const Memory memory = joined(std::ssize(data), label, data);
-  const auto all = memory->span();
+  const Memory heading = labelled(std::ssize(data), label);
+  // Apart from the label, it fits the holes that the caller's freed items leave in the heap.
+  const Memory memory = copy_of(data);
   under_way_.push_back(data.size());
   bytes_ += data.size();
-  post(channel_, memory, all.first(all.size() - data.size()), channel_.root, channel_.label_tag);
-  for (auto rest = all.last(data.size()); !rest.empty();) {
+  post(channel_, heading, heading->span(), channel_.root, channel_.label_tag);
+  for (auto rest = memory->span(); !rest.empty();) {
     const auto part = rest.first(std::min(rest.size(), message_bytes));
     post(channel_, memory, part, channel_.root, channel_.data_tag);
     rest = rest.subspan(part.size());

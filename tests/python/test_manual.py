@@ -51,7 +51,7 @@ def public_objects():
                 yield pytest.param(found, id=f"{module.__name__}.{name}")
 
 
-@pytest.mark.parametrize("found", public_objects())
+@pytest.mark.parametrize("found", list(public_objects()))
 def test_help_explains_every_parameter_and_method(found):
     text = found.__doc__
     assert text
