@@ -97,7 +97,7 @@ class Codec {
   py::handle listed(detail::Headers headers) {
     for (const std::string_view header : headers.subspan(headers_.size())) {
       const auto copy = py::reinterpret_steal<py::object>(
-          PyBytes_FromStringAndSize(header.data(), std::ssize(header)));
+          PyBytes_FromStringAndSize(header.data(), static_cast<Py_ssize_t>(header.size())));
       if (!copy) throw py::error_already_set();  // py::bytes would hide that it is a MemoryError.
       headers_.append(copy);
     }

@@ -15,8 +15,8 @@ void all_gather(const Group& group, ConstBuffer input, Blocks output, const Call
 }
 
 /// Every rank's rows, one after another.
-at::Tensor all_rows(Group& group, const at::Tensor& rows, const std::vector<std::int64_t>& counts,
-                    const CallOptions& options) {
+at::Tensor all_rows(const Group& group, const at::Tensor& rows,
+                    const std::vector<std::int64_t>& counts, const CallOptions& options) {
   std::vector<std::int64_t> shape = rows.sizes().vec();
   shape.front() = std::reduce(counts.begin(), counts.end());
   at::Tensor all = at::empty(shape, at::TensorOptions(rows.dtype()));
@@ -28,7 +28,7 @@ at::Tensor all_rows(Group& group, const at::Tensor& rows, const std::vector<std:
 
 }  // namespace
 
-void all_reduce_sparse(Group& group, at::Tensor& tensor, Op op, const CallOptions& options) {
+void all_reduce_sparse(const Group& group, at::Tensor& tensor, Op op, const CallOptions& options) {
   TORCH_CHECK_VALUE(tensor.is_sparse(), "tensor must be a sparse COO tensor");
   TORCH_CHECK_VALUE(
       op == Op::sum || (op == Op::average && !at::isIntegralType(tensor.scalar_type(), true)),

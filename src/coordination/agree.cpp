@@ -117,7 +117,7 @@ RemoteError remote_error(const std::string& label, const std::vector<int>& ranks
     message += " (and so did " + rank_list({ranks.begin() + 1, ranks.end()}) + ")";
   }
   message += reason.find('\n') == std::string::npos ? ": " : ":\n";
-  return RemoteError(message + reason, ranks);
+  return RemoteError{message + reason, ranks};
 }
 
 CallOptions named(const CallOptions& options, const std::string& name) {

@@ -81,7 +81,7 @@ template <class Block, class Items, class View>
 std::vector<Block> blocks_of(Items& items, View view) {
   std::vector<Block> blocks;
   blocks.reserve(items.size());
-  for (auto& item : items) blocks.emplace_back(view(item));
+  for (auto&& item : items) blocks.emplace_back(view(item));
   return blocks;
 }
 

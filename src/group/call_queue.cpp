@@ -15,7 +15,8 @@ std::thread::id nobody() { return {}; }
 
 }  // namespace
 
-thread_local CallQueue::Callback CallQueue::callback_;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): constinit runs no code.
+constinit thread_local CallQueue::Callback CallQueue::callback_;
 
 /// The user's wait for a call that the queue's thread runs. That thread finds every obstacle.
 class CallQueue::TaskWait final : public Wait {
@@ -32,7 +33,7 @@ class CallQueue::TaskWait final : public Wait {
   [[nodiscard]] bool must_overtake() const { return must_overtake_; }
 
   std::optional<Failure> obstacle() override {
-    GroupState& group_state = queue_.context_.group_state;
+    const GroupState& group_state = queue_.context_.group_state;
     if (os::on_main_thread()) {
       const CallNumber running = number();
       if (const auto other = group_state.crossed_by(running)) {

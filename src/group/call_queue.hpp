@@ -49,7 +49,7 @@ class CallQueue {
     const CallQueue* queue = nullptr;
     Order order = {};
   };
-  static thread_local Callback callback_;  // The innermost one on this thread.
+  static constinit thread_local Callback callback_;  // The innermost one on this thread.
 
   // These need the lock.
   void ask();

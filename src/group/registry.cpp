@@ -1,6 +1,7 @@
 // The process's groups by handle, through which its two bindings pass them to each other.
 #include <map>
 #include <mutex>
+#include <ranges>
 
 #include "group/core.hpp"
 
@@ -41,8 +42,8 @@ void Access::close_all() {
   std::unique_lock lock(registry().mutex);
   const auto groups = registry().groups;
   lock.unlock();
-  for (auto newest = groups.rbegin(); newest != groups.rend(); ++newest) {
-    if (auto core = newest->second.lock()) close(Group(std::move(core)));
+  for (const auto& [handle, group] : std::views::reverse(groups)) {
+    if (auto core = group.lock()) close(Group(std::move(core)));
   }
 }
 
