@@ -29,6 +29,8 @@ auto call_back(Action action) {
   try {
     return action();
   } catch (const py::error_already_set& error) {
+    // Before Python 3.12, an exception that no Python code has caught lacks its traceback.
+    if (error.trace()) error.value().attr("__traceback__") = error.trace();
     Outcome outcome = outcome_of(error.value());
     outcome.error = std::current_exception();
     throw detail::CallbackError(std::move(outcome));

@@ -12,8 +12,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 T = TypeVar("T")
 
 _LARGEST_COUNT = 2**63 - 1
@@ -28,7 +26,7 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     whole = None
     if type(value) is int:
         whole = value
-    elif not isinstance(value, bool) and getattr(value, "dtype", None) is not torch.bool:
+    elif not isinstance(value, bool) and "bool" not in str(getattr(value, "dtype", "")):
         with contextlib.suppress(TypeError):
             whole = operator.index(value)
     if whole is None:
