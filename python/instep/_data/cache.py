@@ -5,6 +5,7 @@ only tell who is at work: they save building twice, and show which scratch files
 """
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,12 +19,13 @@ def entry_path(folder: Path, name: str) -> Path:
     return folder / f"{name}.entry"
 
 
-def damage_mark(entry: Path) -> Path:
-    return entry.with_suffix(".damaged")
+def damage_mark(entry: Path) -> str:
+    """As text, since making a Path costs as much as checking the entry."""
+    return str(entry).removesuffix(".entry") + ".damaged"
 
 
 def intact(entry: Path) -> Summary | None:
-    return None if damage_mark(entry).exists() else entries.summary_of(entry)
+    return None if os.path.lexists(damage_mark(entry)) else entries.summary_of(entry)
 
 
 def _lock_byte(name: str) -> int:
@@ -87,7 +89,7 @@ class CacheWriter:
             while not files.publish(file, entry, keep=intact):
                 if found := intact(entry):  # Another job was faster.
                     return found
-            damage_mark(entry).unlink(missing_ok=True)
+            Path(damage_mark(entry)).unlink(missing_ok=True)
         return summary
 
     def _scratch_path(self, name: str) -> Path:

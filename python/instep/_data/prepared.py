@@ -66,7 +66,7 @@ class Prepared(Dataset[Any]):
         except entries.Damaged:
             problem = "it is damaged; call prepare() again to rebuild it"
             try:
-                cache.damage_mark(path).touch()
+                Path(cache.damage_mark(path)).touch()
             except OSError:
                 problem = "it is damaged; delete it and call prepare() again"
         except ValueError as error:
