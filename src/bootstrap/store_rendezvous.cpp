@@ -77,7 +77,6 @@ class Protocol {
   }
 
  private:
-  /// Protocol 1 uses "card/" too, so a rank of that version is found, and refused by name.
   [[nodiscard]] std::string key_of(int rank) const {
     return prefix_ + (rank == 0 ? "session" : "card/" + std::to_string(rank));
   }

@@ -11,8 +11,6 @@ namespace {
 /// A callback that sleeps for this long may be waiting for the very thread that it holds up.
 constexpr std::chrono::seconds patience_for_callback{1};
 
-std::thread::id nobody() { return {}; }
-
 }  // namespace
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): constinit runs no code.
@@ -69,13 +67,13 @@ void CallQueue::ask() {
 
 CallNumber CallQueue::begin(Order order) {
   latest_ = order;
-  runner_ = std::this_thread::get_id();
+  busy_ = true;
   return number_of(index_of(sequence_), ++started_);
 }
 
 void CallQueue::run(const Call& call) {
   Lock lock(mutex_);
-  if (runner_ != nobody() || callbacks_ > 0 || !queued_.empty()) {
+  if (busy_ || callbacks_ > 0 || !queued_.empty()) {
     lock.unlock();
     const auto task = std::make_shared<Task>(call, nullptr);
     start(task);
@@ -90,7 +88,7 @@ void CallQueue::run(const Call& call) {
 
 void CallQueue::release() {
   const std::scoped_lock lock(mutex_);
-  runner_ = nobody();
+  busy_ = false;
   if (!queued_.empty() || stopping_) changed_.notify_all();
 }
 
@@ -139,8 +137,7 @@ void CallQueue::serve() {
   ProcessState::mark_own_thread();
   Lock lock(mutex_);
   while (true) {
-    changed_.wait(
-        lock, [&] { return queued_.empty() ? stopping_ : runner_ == nobody() && callbacks_ == 0; });
+    changed_.wait(lock, [&] { return queued_.empty() ? stopping_ : !busy_ && callbacks_ == 0; });
     if (queued_.empty()) return;
     run_next(lock);
   }
@@ -148,7 +145,7 @@ void CallQueue::serve() {
 
 void CallQueue::run_through(const Task& task, Lock& lock) {
   while (true) {
-    changed_.wait(lock, [&] { return runner_ == nobody(); });
+    changed_.wait(lock, [&] { return !busy_; });
     if (task.started()) return;
     run_next(lock);
   }
@@ -169,7 +166,7 @@ void CallQueue::run_next(Lock& lock) {
   }
 
   lock.lock();
-  runner_ = nobody();
+  busy_ = false;
   ++callbacks_;
   callback_thread_ = os::thread_id();
   lock.unlock();
@@ -189,7 +186,7 @@ void CallQueue::run_next(Lock& lock) {
 
 bool CallQueue::callback_seems_blocked() {
   Lock lock(mutex_);
-  const int thread = runner_ == nobody() && callbacks_ > 0 ? callback_thread_ : 0;
+  const int thread = !busy_ && callbacks_ > 0 ? callback_thread_ : 0;
   lock.unlock();
   return thread != 0 && os::sleeps_without_limit(thread);
 }
@@ -233,7 +230,7 @@ void CallQueue::stop() {
   stopping_ = true;
   changed_.notify_all();
   std::thread thread = std::move(thread_);
-  changed_.wait(lock, [&] { return runner_ == nobody(); });
+  changed_.wait(lock, [&] { return !busy_; });
   lock.unlock();
   if (thread.joinable()) thread.join();
 }

@@ -71,8 +71,8 @@ class CallQueue {
   std::uint64_t made_ = 0;  // By the program, not by callbacks.
   std::uint64_t asked_ = 0;
   std::uint64_t started_ = 0;
-  Order latest_;            // Of the call that started last.
-  std::thread::id runner_;  // Of the running call, if any.
+  Order latest_;  // Of the call that started last.
+  bool busy_ = false;
   int callbacks_ = 0;
   int callback_thread_ = 0;
   bool stopping_ = false;

@@ -9,7 +9,7 @@
 
 namespace instep::detail {
 
-class Core : public std::enable_shared_from_this<Core> {
+class Core {
  public:
   /// In the order in which each depends on those before it.
   struct Parts {

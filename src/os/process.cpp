@@ -135,9 +135,8 @@ bool on_main_thread() {
   // Cached, since every call asks. The thread that forks becomes the child's main thread.
   thread_local std::optional<unsigned> asked_in;
   thread_local bool is_main = false;
-  if (std::exchange(asked_in, fork_generation()) != fork_generation()) {
-    is_main = thread_id() == ::getpid();
-  }
+  const unsigned generation = fork_generation();
+  if (std::exchange(asked_in, generation) != generation) is_main = thread_id() == ::getpid();
   return is_main;
 }
 
