@@ -97,8 +97,7 @@ Backend::Plan::Plan(const Backend& backend, std::chrono::milliseconds timeout, b
 
 Op Backend::Plan::reduction(const c10d::ReduceOp& op, const at::Tensor& like) {
   const Op found = op_of(op);
-  if (found == Op::average && at::isIntegralType(like.scalar_type(), false) &&
-      like.itemsize() < 8) {
+  if (found == Op::average && is_narrow_integer(like)) {
     staging.widen_integers();
     options.label = c10::str("the average of ", like.scalar_type());  // Ranks still compare types.
   }

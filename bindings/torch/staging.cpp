@@ -58,8 +58,7 @@ Buffer Staging::stage(const at::Tensor& tensor, std::string_view name, Use use) 
                         !tensor.is_quantized() && !tensor.is_meta(),
                     name, " must be a dense tensor with data");
   at::Tensor plain = tensor;
-  const bool widens =
-      widens_ && at::isIntegralType(tensor.scalar_type(), false) && tensor.itemsize() < 8;
+  const bool widens = widens_ && is_narrow_integer(tensor);
   if (widens || (copies_inputs_ && use == Use::read) || !tensor.is_cpu() ||
       !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;

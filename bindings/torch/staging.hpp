@@ -11,6 +11,10 @@
 
 namespace instep::adapter {
 
+inline bool is_narrow_integer(const at::Tensor& tensor) {
+  return at::isIntegralType(tensor.scalar_type(), false) && tensor.itemsize() < 8;
+}
+
 /// Holds one call's tensors, and the copies of those that the core cannot use as they are.
 /// `name` is the argument's, for errors.
 class Staging {

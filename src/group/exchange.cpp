@@ -42,21 +42,6 @@ class Note {
 /// The memory that an unreceived small message takes, at most.
 std::size_t cost_of(std::size_t bytes) { return bytes + (2 * longest_note); }
 
-/// Sends the whole message, or its offer.
-bool try_announce(Link& link, const Call& send, const Site& runtime_site, bool eager) {
-  const ConstBuffer& data = send.input.whole();
-  const std::span payload(data.data, eager ? data.bytes() : 0);
-  const Note note(send, runtime_site);
-  const Frame frame{.kind = eager ? Frame::Kind::message : Frame::Kind::offer,
-                    .dtype = data.dtype,
-                    .note_bytes = static_cast<std::uint16_t>(note.bytes().size()),
-                    .payload_bytes = static_cast<std::uint32_t>(payload.size()),
-                    .tag = send.tag,
-                    .count = data.count,
-                    .signature = signature_of(data)};
-  return link.try_send({frame, payload, note.bytes()});
-}
-
 bool fits(const Frame& frame, const Buffer& data) {
   return frame.dtype == data.dtype && frame.count == data.count &&
          frame.signature == signature_of(data);
@@ -102,13 +87,25 @@ void Exchange::post(std::shared_ptr<Task> task) {
   arrivals_.erase(arrival);
 }
 
+bool Exchange::try_announce(Peer& to, const Call& send, const Site& runtime_site, bool eager) {
+  const ConstBuffer& data = send.input.whole();
+  const std::span payload(data.data, eager ? data.bytes() : 0);
+  const Note note(send, runtime_site);
+  const Frame frame{.kind = eager ? Frame::Kind::message : Frame::Kind::offer,
+                    .dtype = data.dtype,
+                    .note_bytes = static_cast<std::uint16_t>(note.bytes().size()),
+                    .payload_bytes = static_cast<std::uint32_t>(payload.size()),
+                    .tag = send.tag,
+                    .count = data.count,
+                    .signature = signature_of(data)};
+  if (!to.link->try_send({frame, payload, note.bytes()})) return false;
+  if (eager) to.unreceived += cost_of(data.bytes());
+  return true;
+}
+
 bool Exchange::try_send_at_once(const Call& send, const Site& runtime_site) {
   Peer& to = peer(send.root);
-  if (!to.unsent.empty() || !is_eager(to, send) ||
-      !try_announce(*to.link, send, runtime_site, true))
-    return false;
-  to.unreceived += cost_of(send.input.whole().bytes());
-  return true;
+  return to.unsent.empty() && is_eager(to, send) && try_announce(to, send, runtime_site, true);
 }
 
 bool Exchange::is_eager(const Peer& to, const Call& send) const {
@@ -151,9 +148,8 @@ void Exchange::progress() {
 bool Exchange::try_first_frame(Peer& to, Request& request) {
   const Task& task = *request.task;
   const bool eager = is_eager(to, task.call);
-  if (!try_announce(*to.link, task.call, task.runtime_site(), eager)) return false;
+  if (!try_announce(to, task.call, task.runtime_site(), eager)) return false;
   if (eager) {
-    to.unreceived += cost_of(task.call.input.whole().bytes());
     end(std::move(request));
   } else {
     to.offered.emplace(to.offers_sent++, std::move(request));

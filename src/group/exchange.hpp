@@ -81,6 +81,8 @@ class Exchange {
   void end_all(Peer& with, ErrorOf error_of);
 
   [[nodiscard]] bool is_eager(const Peer& to, const Call& send) const;
+  /// Sends the whole message if `eager`, or else its offer.
+  static bool try_announce(Peer& to, const Call& send, const Site& runtime_site, bool eager);
   void credit(Peer& from, std::size_t cost) const;
   bool try_first_frame(Peer& to, Request& request);
   void write(Peer& to);
