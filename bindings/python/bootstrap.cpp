@@ -102,7 +102,8 @@ py::dict status_of(const detail::Report& report) {
   return py::dict("job"_a = report.job, "rank"_a = report.identity.job_rank,
                   "world_size"_a = report.job_size, "pid"_a = report.pid, "waits"_a = waits,
                   "call"_a = py::bytes(report.last_call), "group"_a = py::bytes(report.last_group),
-                  "seconds"_a = report.seconds_since_call);
+                  "seconds"_a = report.seconds_since_call,
+                  "seconds_awaited"_a = report.seconds_awaited);
 }
 
 }  // namespace

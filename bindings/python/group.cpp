@@ -18,6 +18,15 @@ Op op_named(const std::string& name) {
   return static_cast<Op>(found - detail::op_names.begin());
 }
 
+std::vector<double> seconds_awaited(const Group& group) {
+  detail::GroupState& state = Access::core(group).group_state();
+  std::vector<double> seconds;
+  for (const auto& peer : without_gil([&] { return state.states(state.everyone()); })) {
+    seconds.push_back(peer.report ? peer.report->seconds_awaited : 0);
+  }
+  return seconds;
+}
+
 void bind_collectives(py::class_<Group>& group) {
   group
       .def("barrier",
@@ -69,6 +78,7 @@ void bind_group(py::module_& module) {
       .def_property_readonly("size", &Group::size)
       .def_property_readonly("hosts",
                              [](const Group& self) { return Access::core(self).parts().hosts; })
+      .def("seconds_awaited", seconds_awaited)
       .def("abort",
            [](const Group& self, const std::string& how) { Access::core(self).abort(how); })
       .def("fail_with_mismatch",

@@ -2,7 +2,7 @@
 #include <atomic>
 #include <csignal>
 
-#include "binding.hpp"
+#include "call_site.hpp"
 #include "diagnosis/failure.hpp"
 #include "instep/detail/runtime.hpp"
 #include "os/process.hpp"
@@ -10,9 +10,8 @@
 namespace instep::python {
 namespace {
 
-py::object helper(const char* name) {
-  return py::module_::import("instep._support.runtime").attr(name);
-}
+py::object helpers() { return py::module_::import("instep._support.runtime"); }
+py::object helper(const char* name) { return helpers().attr(name); }
 
 /// The exception that a signal handler raised inside a wait. Only the main thread touches it.
 std::optional<py::error_already_set>& raised_by_signal() {
@@ -57,6 +56,9 @@ class SigintCounter {
 
   /// With the GIL. A handler of the user's own decides for itself what Ctrl-C means.
   static void install() {
+    static std::chrono::nanoseconds next_look{};  // A system call costs as much as a small call.
+    if (os::coarse_now() < next_look) return;
+    next_look = os::coarse_now() + std::chrono::milliseconds(1);
     struct sigaction current{};
     ::sigaction(SIGINT, nullptr, &current);
     if (current.sa_handler == on_signal || (current.sa_flags & SA_SIGINFO) != 0 ||
@@ -87,17 +89,21 @@ class Interpreter final : public detail::Runtime {
   detail::Site site() override {
     return ask<detail::Site>([&] {
       SigintCounter::install();
-      const auto [text, in_backward] = caller_().cast<std::pair<std::string, bool>>();
-      return detail::Site{text, in_backward};
+      return sites_.here();
     });
   }
 
   bool interrupted() override {
     return ask<bool>([] {
+      SigintCounter::install();
       if (PyErr_CheckSignals() == 0) return false;
       raised_by_signal().emplace();
       return true;
     });
+  }
+
+  bool holds_up_main_thread() override {
+    return ask<bool>([&] { return sites_.serves_main_thread(); });
   }
 
   int threads() override {
@@ -127,6 +133,14 @@ class Interpreter final : public detail::Runtime {
     }
   }
 
+  std::exception_ptr translate_here(const std::exception_ptr& error) override {
+    const auto raised = ask<std::exception_ptr>([&] {
+      set_python_error(error);
+      return std::make_exception_ptr(py::error_already_set());
+    });
+    return raised ? raised : translate(error);
+  }
+
  private:
   /// Gives the default on a thread that is not Python's, and once the interpreter is ending.
   template <class Answer, class Question>
@@ -151,7 +165,7 @@ class Interpreter final : public detail::Runtime {
   }
 
   std::atomic<bool> active_{true};
-  py::object caller_ = helper("caller");
+  CallSites sites_{helpers()};
 };
 
 }  // namespace

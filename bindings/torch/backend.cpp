@@ -4,8 +4,6 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-
 #include "sparse.hpp"
 
 namespace instep::adapter {
@@ -14,23 +12,6 @@ namespace {
 using c10d::OpType;
 using Handle = Backend::Handle;
 using Tensors = Backend::Tensors;
-
-Op op_of(const c10d::ReduceOp& op) {
-  switch (op.op_) {
-      // clang-format off
-    case c10d::ReduceOp::SUM: return Op::sum;
-    case c10d::ReduceOp::AVG: return Op::average;
-    case c10d::ReduceOp::PRODUCT: return Op::product;
-    case c10d::ReduceOp::MIN: return Op::min;
-    case c10d::ReduceOp::MAX: return Op::max;
-    case c10d::ReduceOp::BAND: return Op::bit_and;
-    case c10d::ReduceOp::BOR: return Op::bit_or;
-    case c10d::ReduceOp::BXOR: return Op::bit_xor;
-    // clang-format on
-    default:
-      throw std::invalid_argument("op must be SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR or BXOR");
-  }
-}
 
 template <class Item>
 Item& only(std::vector<Item>& items, const char* name) {
@@ -85,6 +66,23 @@ BasicBlocks<Byte> split_rows(const BasicBuffer<Byte>& whole, std::vector<std::in
 }
 
 }  // namespace
+
+Op op_of(const c10d::ReduceOp& op) {
+  switch (op.op_) {
+      // clang-format off
+    case c10d::ReduceOp::SUM: return Op::sum;
+    case c10d::ReduceOp::AVG: return Op::average;
+    case c10d::ReduceOp::PRODUCT: return Op::product;
+    case c10d::ReduceOp::MIN: return Op::min;
+    case c10d::ReduceOp::MAX: return Op::max;
+    case c10d::ReduceOp::BAND: return Op::bit_and;
+    case c10d::ReduceOp::BOR: return Op::bit_or;
+    case c10d::ReduceOp::BXOR: return Op::bit_xor;
+    // clang-format on
+    default:
+      throw std::invalid_argument("op must be SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR or BXOR");
+  }
+}
 
 Backend::Backend(Group group, std::chrono::milliseconds timeout)
     : c10d::Backend(group.rank(), group.size()), group_(std::move(group)), timeout_(timeout) {}

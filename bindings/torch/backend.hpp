@@ -2,11 +2,16 @@
 #pragma once
 
 #include <atomic>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "work.hpp"
 
 namespace instep::adapter {
+
+using ProcessGroup = c10::intrusive_ptr<c10d::ProcessGroup>;
+
+/// Throws std::invalid_argument for one that the core does not have.
+Op op_of(const c10d::ReduceOp& op);
 
 class Backend final : public c10d::Backend {
  public:

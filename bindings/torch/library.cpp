@@ -2,14 +2,10 @@
 #include <ATen/ops/from_blob.h>
 #include <torch/library.h>
 
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-
 #include "backend.hpp"
 
 namespace instep::adapter {
 namespace {
-
-using ProcessGroup = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 /// Another backend's sends and receives, in practice Gloo's.
 class BackendNetwork final : public detail::Network {

@@ -4,7 +4,6 @@
 #include <ATen/ops/empty.h>
 
 namespace instep::adapter {
-namespace {
 
 DType dtype_of(at::ScalarType type) {
   switch (type) {
@@ -32,6 +31,8 @@ DType dtype_of(at::ScalarType type) {
       // clang-format on
   }
 }
+
+namespace {
 
 /// An expanded tensor has one element for many positions, and can hold only results that agree.
 void copy_into(const at::Tensor& target, const at::Tensor& results) {

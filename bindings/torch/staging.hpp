@@ -11,6 +11,9 @@
 
 namespace instep::adapter {
 
+/// DType::bytes for a type without a name in the core.
+DType dtype_of(at::ScalarType type);
+
 inline bool is_narrow_integer(const at::Tensor& tensor) {
   return at::isIntegralType(tensor.scalar_type(), false) && tensor.itemsize() < 8;
 }

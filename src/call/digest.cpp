@@ -27,10 +27,7 @@ std::uint64_t signature_of(const ConstBuffer& buffer) {
 
 CallDigest digest_of(const Call& call, Position me) {
   const ConstBuffer own = own_buffer(call);
-  const std::uint64_t kind = static_cast<std::uint64_t>(call.operation) |
-                             static_cast<std::uint64_t>(own.dtype) << 8U |
-                             static_cast<std::uint64_t>(call.reduction) << 16U |
-                             static_cast<std::uint64_t>(call.root) << 32U;
+  const std::uint64_t kind = kind_of(call.operation, own.dtype, call.reduction, call.root);
   CallDigest digest{.fingerprint = hash_with(kind, call.options.label)};
   if (!sends_blocks(call.operation) && !receives_blocks(call.operation)) {
     digest.fingerprint = hash_with(digest.fingerprint, signature_of(own));

@@ -37,6 +37,12 @@ std::uint64_t hash_with(std::uint64_t seed, std::string_view text);
 /// A hash of the shape without its dimensions of size 1. All empty buffers are alike.
 std::uint64_t signature_of(const ConstBuffer& buffer);
 
+/// A collective's plain arguments, in one word.
+constexpr std::uint64_t kind_of(Operation operation, DType dtype, Op reduction, int root) {
+  return static_cast<std::uint64_t>(operation) | static_cast<std::uint64_t>(dtype) << 8U |
+         static_cast<std::uint64_t>(reduction) << 16U | static_cast<std::uint64_t>(root) << 32U;
+}
+
 CallDigest digest_of(const Call& call, Position me);
 
 }  // namespace instep::detail

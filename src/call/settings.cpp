@@ -46,6 +46,7 @@ Settings Settings::from_environment() {
   read_seconds("INSTEP_REPORT_AFTER", settings.report_after, 0.1, "seconds, from 0.1 to 10^9");
   read_seconds("INSTEP_DEADLOCK_GRACE", settings.deadlock_grace, 0, "seconds, from 0 to 10^9");
   read_seconds("INSTEP_HOST_TIMEOUT", settings.host_timeout, 3, "seconds, from 3 to 10^9");
+  read_seconds("INSTEP_ABORT_GRACE", settings.abort_grace, 0, "seconds, from 0 to 10^9");
   return settings;
 }
 

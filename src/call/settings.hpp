@@ -8,10 +8,11 @@
 
 namespace instep::detail {
 
+using Instant = std::chrono::steady_clock::time_point;
 using Seconds = std::chrono::duration<double>;
 
 /// Ranks that differ in this refuse each other. Raise it with any change to what ranks exchange.
-inline constexpr int protocol_version = 2;
+inline constexpr int protocol_version = 3;
 
 struct Settings {
   std::string host;             ///< INSTEP_HOST: ranks with different values share no memory.
@@ -21,6 +22,7 @@ struct Settings {
   Seconds report_after{60};     ///< INSTEP_REPORT_AFTER: when a long wait is first reported.
   Seconds deadlock_grace{600};  ///< INSTEP_DEADLOCK_GRACE: for cycles that a thread might break.
   Seconds host_timeout{30};     ///< INSTEP_HOST_TIMEOUT: by when a silent host counts as lost.
+  Seconds abort_grace{10};      ///< INSTEP_ABORT_GRACE: for a guarded backend to let go.
   bool restartable = false;     ///< Whether torchrun may have run an earlier attempt of this job.
 
   /// Throws std::invalid_argument, naming the variable, for a value that makes no sense.

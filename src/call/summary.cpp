@@ -47,12 +47,15 @@ std::string_view name_of(Operation operation) {
 
 Summary::Summary(const Call& call)
     : operation(call.operation), reduction(call.reduction), root(call.root), tag(call.tag) {
-  const ConstBuffer own = own_buffer(call);
+  set_buffer(own_buffer(call));
+  set_label(call.options.label);
+}
+
+void Summary::set_buffer(const ConstBuffer& own) {
   dtype = own.dtype;
   dimensions = static_cast<std::uint8_t>(std::clamp<std::size_t>(own.shape.size(), 1, 255));
   shape[0] = static_cast<std::int64_t>(own.count);
   std::copy_n(own.shape.begin(), std::min(own.shape.size(), shape.size()), shape.begin());
-  call.options.label.copy(label.data(), label.size());
 }
 
 std::string Summary::text() const {

@@ -1,34 +1,15 @@
 // A call in words.
 #pragma once
 
-#include <array>
-#include <cstdint>
 #include <string>
 #include <string_view>
 
-#include "instep/detail/call.hpp"
 #include "instep/detail/runtime.hpp"
+#include "instep/detail/summary.hpp"
 
 namespace instep::detail {
 
 std::string_view name_of(Operation operation);
-
-/// Plain data that is cheap to note at every call and can be put in words later, by any process.
-struct Summary {
-  Operation operation = Operation::barrier;
-  DType dtype = DType::bytes;
-  Op reduction = Op::sum;
-  std::uint8_t dimensions = 0;
-  std::int32_t root = 0;
-  std::int64_t tag = 0;
-  std::array<std::int64_t, 6> shape{};
-  std::array<char, 32> label{};
-
-  Summary() = default;
-  explicit Summary(const Call& call);
-
-  [[nodiscard]] std::string text() const;
-};
 
 /// Such as "float32[8, 4]".
 std::string describe(const ConstBuffer& buffer);

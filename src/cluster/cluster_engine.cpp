@@ -1,5 +1,7 @@
 #include "cluster/cluster_engine.hpp"
 
+#include "monitor/process_state.hpp"
+
 namespace instep::detail {
 
 ClusterEngine::ClusterEngine(GroupState& group_state, Arena arena, Sequence sequence,
@@ -16,20 +18,30 @@ ClusterEngine::ClusterEngine(GroupState& group_state, Arena arena, Sequence sequ
               .chunk_bytes = chunk_bytes} {}
 
 std::uint64_t ClusterEngine::agree(const Call& call, Waiter& waiter) {
+  const Instant arrived = Instant::clock::now();
+  // Relaxed: the step below publishes it, and it changes only after the leader has shared.
+  group_state_.own_slot().arrived[index_of(call.sequence)].store(arrived,
+                                                                 std::memory_order_relaxed);
   // No rank anywhere can finish before this host has gathered, so any loss ends this first wait.
-  const CallDigest here =
-      host_.agree(digest_of(call, group_state_.me()), waiter, group_state_.everyone());
-  CallDigest all;
+  HostDigest here{host_.agree(digest_of(call, group_state_.me()), waiter, group_state_.everyone()),
+                  arrived};
+  HostDigest all{.digest = {}, .began = arrived};
   if (leaders_.includes_me()) {
-    for (const CallDigest& there :
-         leaders_.exchange(std::vector(leaders_.hosts().size(), here), waiter)) {
-      if (there.fingerprint != here.fingerprint) throw Disagreement();
-      all.merge(there);
+    for (int rank = 1; rank < std::ssize(group_state_.local().ranks); ++rank) {
+      const auto& theirs = group_state_.local().status.slot(rank).arrived[index_of(call.sequence)];
+      here.began = std::min(here.began, theirs.load(std::memory_order_relaxed));
     }
-    if (all.balance != 0) throw Disagreement();
+    for (const auto& [there, began] :
+         leaders_.exchange(std::vector(leaders_.hosts().size(), here), waiter)) {
+      if (there.fingerprint != here.digest.fingerprint) throw Disagreement();
+      all.digest.merge(there);
+      all.began = std::min(all.began, began);
+    }
+    if (all.digest.balance != 0) throw Disagreement();
   }
-  levels_.share(all.longest, waiter);
-  return all.longest;
+  levels_.share(all, waiter);
+  group_state_.process_state().note_late(all.began, arrived);
+  return all.digest.longest;
 }
 
 void ClusterEngine::run(const Call& call, Waiter& waiter) {

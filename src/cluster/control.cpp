@@ -11,8 +11,9 @@ constexpr std::chrono::milliseconds departure_delay{100};
 struct LeaderDigest {
   bool of_backend = false;
   CallDigest digest;
+  Instant::rep age = 0;  ///< Clocks differ between hosts, but spans of time do not.
 
-  static auto fields(auto& self) { return std::tie(self.of_backend, self.digest); }
+  static auto fields(auto& self) { return std::tie(self.of_backend, self.digest, self.age); }
 };
 
 struct Answer {
@@ -88,16 +89,17 @@ void Control::attach(const std::shared_ptr<Network>& network) {
   for (auto& [rank, link] : links_) link.attach(network);
 }
 
-void Control::send_digest(int rank, Sequence sequence, const CallDigest& digest) {
+void Control::send_digest(int rank, Sequence sequence, const HostDigest& digest) {
   channel_.send(rank, Topic::digest,
-                wire::encode(LeaderDigest{sequence == Sequence::backend, digest}));
+                wire::encode(LeaderDigest{sequence == Sequence::backend, digest.digest,
+                                          (Instant::clock::now() - digest.began).count()}));
 }
 
-std::optional<CallDigest> Control::take_digest(int rank, Sequence sequence) {
+std::optional<HostDigest> Control::take_digest(int rank, Sequence sequence) {
   const std::scoped_lock lock(mutex_);
-  std::deque<CallDigest>& digests = peers_.at(rank).digests[index_of(sequence)];
+  std::deque<HostDigest>& digests = peers_.at(rank).digests[index_of(sequence)];
   if (digests.empty()) return std::nullopt;
-  const CallDigest digest = digests.front();
+  const HostDigest digest = digests.front();
   digests.pop_front();
   return digest;
 }
@@ -132,7 +134,7 @@ bool Control::handle(int rank, Topic topic, std::string_view body) {
       return with_decoded<LeaderDigest>(body, [&](const LeaderDigest& sent) {
         const std::scoped_lock lock(mutex_);
         peer.digests[index_of(sent.of_backend ? Sequence::backend : Sequence::own)].push_back(
-            sent.digest);
+            {sent.digest, Instant::clock::now() - Instant::duration(sent.age)});
       });
     case Topic::inquiry: {
       const Answer answer{

@@ -8,6 +8,12 @@
 
 namespace instep::detail {
 
+/// A host's part in a call, and when its first rank made that call, by this host's clock.
+struct HostDigest {
+  CallDigest digest;
+  Instant began = {};
+};
+
 class Control final : public Remote, private Channel::Listener {
  public:
   Control(GroupState& group_state, std::map<int, Contact> contacts, const Settings& settings,
@@ -27,8 +33,8 @@ class Control final : public Remote, private Channel::Listener {
   RemoteLink& link(int rank) { return links_.at(rank); }
 
   /// Leaders' small exchanges within a collective. A digest's arrival rings this rank's bell.
-  void send_digest(int rank, Sequence sequence, const CallDigest& digest);
-  std::optional<CallDigest> take_digest(int rank, Sequence sequence);
+  void send_digest(int rank, Sequence sequence, const HostDigest& digest);
+  std::optional<HostDigest> take_digest(int rank, Sequence sequence);
 
   /// Asks the owner's channel thread to add to a counter. Returns the number of the request.
   std::uint64_t request_add(int owner, int counter, std::int64_t amount);
@@ -39,7 +45,7 @@ class Control final : public Remote, private Channel::Listener {
     RemoteState state;
     bool awaits_answer = false;
     std::chrono::steady_clock::time_point departed_at = {};
-    PerSequence<std::deque<CallDigest>> digests = {};
+    PerSequence<std::deque<HostDigest>> digests = {};
   };
 
   bool on_message(int rank, Topic topic, std::string_view body) override;

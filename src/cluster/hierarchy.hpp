@@ -19,7 +19,8 @@ struct Hierarchy {
   }
 
   /// Gives every rank of this host the leader's `value`.
-  void share(std::uint64_t& value, Waiter& waiter) const {
+  template <class Value>
+  void share(Value& value, Waiter& waiter) const {
     if (local_size() > 1) host.run(broadcast_call(std::span(&value, 1), 0, {}), waiter);
   }
 };

@@ -14,7 +14,7 @@ Leaders::Leaders(const GroupState& group_state, Sequence sequence, std::vector<R
   }
 }
 
-std::vector<CallDigest> Leaders::exchange(std::vector<CallDigest> digests, Waiter& waiter) {
+std::vector<HostDigest> Leaders::exchange(std::vector<HostDigest> digests, Waiter& waiter) {
   std::vector<std::size_t> silent;
   for (std::size_t host = 0; host < hosts_.size(); ++host) {
     if (host == own_host()) continue;
@@ -77,7 +77,7 @@ void Leaders::transfer(const std::vector<std::span<std::byte>>& sends,
   }
   transfers_.submit(std::move(transfer));
   waiter.wait(bell, [&] { return has_finished(); }, [&] { return group_state_.everyone(); });
-  exchange(std::vector<CallDigest>(hosts_.size()), waiter);
+  exchange(std::vector<HostDigest>(hosts_.size()), waiter);
 }
 
 }  // namespace instep::detail

@@ -27,7 +27,7 @@ class Leaders {
   [[nodiscard]] NetworkBuffers& buffers() const { return *buffers_; }
 
   /// Sends each other leader its entry of `digests`, and returns theirs. This host's entry stays.
-  std::vector<CallDigest> exchange(std::vector<CallDigest> digests, Waiter& waiter);
+  std::vector<HostDigest> exchange(std::vector<HostDigest> digests, Waiter& waiter);
 
   /// One entry for each host, within buffers(); this host's are ignored. Returns only when every
   /// leader has all its data, so that none can exit with some still on its way.

@@ -81,17 +81,17 @@ class Mover {
   /// Returns the pieces for this host from all hosts.
   std::span<std::byte> cross(std::span<const std::byte> collected) {
     const auto sends = sort_by_host(collected);
-    std::vector<CallDigest> sizes;
+    std::vector<HostDigest> sizes;
     sizes.reserve(sends.size());
-    for (const auto& bundle : sends) sizes.push_back({.longest = bundle.size()});
+    for (const auto& bundle : sends) sizes.push_back({.digest = {.longest = bundle.size()}});
     sizes = leaders_.exchange(std::move(sizes), waiter_);
 
     std::size_t total = 0;
-    for (const CallDigest& size : sizes) total += size.longest;
+    for (const auto& [size, began] : sizes) total += size.longest;
     const auto arrived = room_in(leaders_.buffers().inbound, total);
     std::vector<std::span<std::byte>> receives;
     receives.reserve(sizes.size());
-    for (std::size_t first = 0; const CallDigest& size : sizes) {
+    for (std::size_t first = 0; const auto& [size, began] : sizes) {
       receives.push_back(arrived.subspan(std::exchange(first, first + size.longest), size.longest));
     }
     kernels::copy_bytes(sends[leaders_.own_host()], receives[leaders_.own_host()].data());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "call/digest.hpp"
 #include "diagnosis/words.hpp"
 
 namespace instep::detail {
@@ -60,6 +61,33 @@ bool all_waits(const Deadlock& now, const Deadlock& earlier, Test test) {
   });
 }
 
+/// Each stream as a process of its own, which waits for the streams on which its call is not yet
+/// due.
+Reports streams_of(const Reports& reports, bool only_for_data) {
+  Reports streams;
+  for (const auto& [process, report] : reports) {
+    for (const WaitReport& wait : report.waits) {
+      if (wait.head.stream == 0) continue;
+      Report& stream = streams[hash_with(process, wait.head.stream)];
+      stream.identity = {hash_with(process, wait.head.stream), report.identity.job_rank};
+      stream.waits = {wait};
+    }
+  }
+  for (auto& [ignored, stream] : streams) {
+    WaitReport& wait = stream.waits.front();
+    wait.mode = WaitMode::blocking;
+    wait.awaited.clear();
+    for (const StreamPlace& place : wait.head.peers) {
+      const auto theirs = streams.find(hash_with(place.peer.process, place.stream));
+      if (theirs != streams.end() && (place.sends_data || !only_for_data) &&
+          theirs->second.waits.front().head.position < place.position) {
+        wait.awaited.push_back(theirs->second.identity);
+      }
+    }
+  }
+  return streams;
+}
+
 }  // namespace
 
 bool Deadlock::has_waits_of(const Deadlock& earlier) const {
@@ -92,7 +120,8 @@ Failure Deadlock::explain() const {
   }
   failure.message =
       "ranks wait for each other in a cycle" + table(rows) +
-      "\nMake these calls in the same order on every rank, or one of them asynchronous.";
+      "\nMake these calls in the same order on every rank, or " +
+      (of_streams ? "put messages into one batch_isend_irecv()." : "one of them asynchronous.");
   return failure;
 }
 
@@ -119,6 +148,20 @@ std::optional<Deadlock> find_deadlock(Reports reports, std::uint64_t process) {
   });
   std::ranges::sort(deadlock.cycle);
   return deadlock;
+}
+
+std::optional<Deadlock> find_crossing(const Reports& reports, std::uint64_t process,
+                                      std::uint64_t stream) {
+  for (const bool certain : {true, false}) {
+    auto found = find_deadlock(streams_of(reports, certain), hash_with(process, stream));
+    if (!found) continue;
+    found->certain = certain;
+    found->of_streams = true;
+    const auto repeats = std::ranges::unique(found->cycle);
+    found->cycle.erase(repeats.begin(), repeats.end());
+    return found;
+  }
+  return std::nullopt;
 }
 
 }  // namespace instep::detail

@@ -22,6 +22,27 @@ struct Identity {
   static auto fields(auto& self) { return std::tie(self.process, self.job_rank); }
 };
 
+/// Where a peer has put a call on its device. Positions count up within a process.
+struct StreamPlace {
+  Identity peer;
+  std::uint64_t stream = 0;
+  std::uint64_t position = 0;
+  bool sends_data = false;  ///< If so, this rank's call cannot end before the peer's has begun.
+
+  static auto fields(auto& self) {
+    return std::tie(self.peer, self.stream, self.position, self.sends_data);
+  }
+};
+
+/// The call that holds up a stream of a device.
+struct StreamHead {
+  std::uint64_t stream = 0;  ///< 0 for a wait that is none of a stream.
+  std::uint64_t position = 0;
+  std::vector<StreamPlace> peers = {};
+
+  static auto fields(auto& self) { return std::tie(self.stream, self.position, self.peers); }
+};
+
 struct WaitReport {
   std::uint64_t serial = 0;  ///< With `stage`, changes whenever the wait has moved on.
   std::uint64_t stage = 0;
@@ -34,10 +55,11 @@ struct WaitReport {
   std::string call;
   std::string site;
   double seconds = 0;
+  StreamHead head = {};
 
   static auto fields(auto& self) {
     return std::tie(self.serial, self.stage, self.beat, self.mode, self.any, self.awaited,
-                    self.group, self.group_name, self.call, self.site, self.seconds);
+                    self.group, self.group_name, self.call, self.site, self.seconds, self.head);
   }
 };
 
@@ -52,10 +74,12 @@ struct Report {
   std::string last_call;
   std::string last_group;
   double seconds_since_call = 0;
+  double seconds_awaited = 0;  ///< For how long, in all, others have waited for it.
 
   static auto fields(auto& self) {
     return std::tie(self.identity, self.pid, self.job, self.job_size, self.has_free_thread,
-                    self.waits, self.last_call, self.last_group, self.seconds_since_call);
+                    self.waits, self.last_call, self.last_group, self.seconds_since_call,
+                    self.seconds_awaited);
   }
 };
 

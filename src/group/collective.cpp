@@ -10,9 +10,6 @@ namespace {
 
 using Needed = FunctionRef<Ranks()>;
 
-/// How long a mismatch waits for late ranks to add their calls to its message.
-constexpr std::chrono::milliseconds patience_for_descriptions{1000};
-
 class EngineWait final : public Wait, public Waiter {
  public:
   /// `number` is 0 for a wait that is no collective.
@@ -31,6 +28,7 @@ class EngineWait final : public Wait, public Waiter {
   }
 
   std::optional<Failure> obstacle() override {
+    if (number_ != 0) group_state_.note_waiting(number_);
     // Read first: a rank that saw the group fail may have gone since, and is not the cause.
     const std::vector<Departure> gone = group_state_.departures(needed_.value()());
     std::optional<Failure> failure;
@@ -113,6 +111,7 @@ void run_collective(const Context& context, const Call& call, CallNumber number,
     cause.call = number;
     conclude(group_state, cause).raise();
   }
+  group_state.note_arrival(number);
   EngineWait wait(context, call, number, task);
   try {
     if (call.prepare) call.prepare();

@@ -86,7 +86,7 @@ void Core::admit(const Call& call) {
   check_process();
   validate(call, me());
   parts_.process_state->note_thread();
-  parts_.process_state->board().note_call(call, group_state().name());
+  parts_.process_state->board().note_call(Summary(call), group_state().name());
 }
 
 /// The interrupted call lies below the handler on this thread's stack, so it cannot end first.

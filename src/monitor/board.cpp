@@ -7,7 +7,6 @@
 #include <filesystem>
 #include <map>
 
-#include "call/settings.hpp"
 #include "call/wire.hpp"
 #include "monitor/shared_box.hpp"
 #include "os/process.hpp"
@@ -27,6 +26,7 @@ struct LastCall {
 
 struct Layout {
   int version;
+  std::atomic<double> seconds_awaited;  // Relaxed: only a statistic.
   alignas(128) SharedBox<sizeof(LastCall)> last_call;
   alignas(128) SharedBox<std::size_t{256} * 1024> report;
 };
@@ -64,11 +64,15 @@ Board::Board()
   layout_of(memory_).version = protocol_version;
 }
 
-void Board::note_call(const Call& call, std::string_view group) {
-  LastCall last{.summary = Summary(call)};
+void Board::note_call(const Summary& call, std::string_view group) {
+  LastCall last{.summary = call};
   group.copy(last.group.data(), last.group.size() - 1);
   last.began = os::coarse_now();  // Last, which lets the narrow stores above drain meanwhile.
   layout_of(memory_).last_call.write({reinterpret_cast<const char*>(&last), sizeof last});
+}
+
+void Board::post_awaited(Seconds total) {
+  layout_of(memory_).seconds_awaited.store(total.count(), std::memory_order_relaxed);
 }
 
 void Board::post(const Report& report) { layout_of(memory_).report.write(wire::encode(report)); }
@@ -77,6 +81,7 @@ std::optional<Report> read_board(const os::Mapping& memory) {
   const Layout& layout = layout_of(memory);
   if (memory.size() != sizeof(Layout) || layout.version != protocol_version) return std::nullopt;
   auto report = wire::decode<Report>(layout.report.read());
+  if (report) report->seconds_awaited = layout.seconds_awaited.load(std::memory_order_relaxed);
   const std::string noted = layout.last_call.read();
   if (report && noted.size() == sizeof(LastCall)) {
     LastCall last;

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "call/settings.hpp"
 #include "call/summary.hpp"
 #include "diagnosis/report.hpp"
 #include "os/shared_memory.hpp"
@@ -19,7 +20,8 @@ class Board {
   [[nodiscard]] const os::Mapping& memory() const { return memory_; }
 
   /// Cheap enough for every call.
-  void note_call(const Call& call, std::string_view group);
+  void note_call(const Summary& call, std::string_view group);
+  void post_awaited(Seconds total);
   void post(const Report& report);
 
  private:

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "call/wire.hpp"
-#include "monitor/board.hpp"
+#include "monitor/process_state.hpp"
 
 namespace instep::detail {
 namespace {
@@ -182,6 +182,23 @@ void GroupState::note_asked(CallNumber call) const {
   if (sequence_of(call) == index_of(Sequence::own) && os::on_main_thread()) {
     own_slot().asked_on_main_thread.store(call, std::memory_order_release);
   }
+}
+
+// Release and acquire on the number publish the time. Of racing waiters, either's time will do.
+void GroupState::note_waiting(CallNumber call) const {
+  GroupSlot& group = local_.status.group();
+  std::atomic<CallNumber>& awaited = group.awaited_call[sequence_of(call)];
+  if (remote_ != nullptr || awaited.load(std::memory_order_acquire) >= call) return;
+  group.awaited_since[sequence_of(call)].store(Instant::clock::now() - tuning::yield_time,
+                                               std::memory_order_relaxed);
+  awaited.store(call, std::memory_order_release);
+}
+
+void GroupState::note_arrival(CallNumber call) const {
+  const GroupSlot& group = local_.status.group();
+  if (group.awaited_call[sequence_of(call)].load(std::memory_order_acquire) != call) return;
+  process_state().note_late(group.awaited_since[sequence_of(call)].load(std::memory_order_relaxed),
+                            Instant::clock::now());
 }
 
 Progress GroupState::progress(int rank) const {

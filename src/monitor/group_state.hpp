@@ -53,6 +53,9 @@ class GroupState final : public Members {
   void note_ended(CallNumber call) {
     ended_[sequence_of(call)].store(call, std::memory_order_relaxed);  // It guards no data.
   }
+  /// These two count the time for which the ranks of a group on one host keep each other waiting.
+  void note_waiting(CallNumber call) const;
+  void note_arrival(CallNumber call) const;
   [[nodiscard]] Progress progress(int rank) const;
   /// For a call of the backend that this rank's main thread awaits: the call of instep's own in
   /// which a late rank's main thread awaits this rank instead. Neither could ever end.

@@ -40,6 +40,15 @@ void ProcessState::set_job(std::uint64_t job, Position position) {
   publish();
 }
 
+void ProcessState::note_late(Instant since, Instant made) {
+  if (made <= since) return;
+  const std::scoped_lock lock(report_mutex_);
+  if (made <= awaited_until_) return;
+  awaited_ += made - std::max(since, awaited_until_);
+  awaited_until_ = made;
+  board_.post_awaited(awaited_);
+}
+
 void ProcessState::note_thread() {
   thread_local std::uint64_t noted_for = 0;
   if (noted_for == process_ || is_own_thread) return;
@@ -100,6 +109,11 @@ void ProcessState::spread(const Failure& deadlock) {
   for (Members* group : groups_) {
     if (std::ranges::count(deadlock.groups, group->id()) > 0) group->record(everywhere);
   }
+}
+
+void ProcessState::end_all_groups(const Failure& failure) {
+  const std::scoped_lock lock(groups_mutex_);
+  for (Members* group : groups_) group->record(failure);
 }
 
 }  // namespace instep::detail

@@ -28,6 +28,10 @@ class ProcessState {
 
   void set_job(std::uint64_t job, Position position);
 
+  /// Others have waited from `since` for a call that this process made at `made`. A span of time
+  /// counts once, however many calls were waiting in it.
+  void note_late(Instant since, Instant made);
+
   /// Counts the calling thread, while it lives, among those that might make a call.
   void note_thread();
   /// Keeps the calling thread out of that count, because it is one of instep's own.
@@ -49,7 +53,9 @@ class ProcessState {
 
   /// The reports of everybody with whom this process shares a group.
   Reports reports();
+  /// Ends those of this process's groups that a deadlock runs through.
   void spread(const Failure& deadlock);
+  void end_all_groups(const Failure& failure);
 
  private:
   void publish();
@@ -66,6 +72,8 @@ class ProcessState {
   Report report_;
   std::map<std::uint64_t, WaitReport> waits_;
   int language_threads_ = 0;
+  Seconds awaited_{};
+  Instant awaited_until_;
 
   std::mutex groups_mutex_;
   std::vector<Members*> groups_;

@@ -6,6 +6,7 @@
 
 #include "call/engine.hpp"
 #include "call/number.hpp"
+#include "call/settings.hpp"
 #include "call/tuning.hpp"
 #include "diagnosis/report.hpp"
 #include "monitor/shared_box.hpp"
@@ -19,6 +20,7 @@ struct RankSlot {
   alignas(tuning::apart) PerSequence<std::atomic<CallNumber>> asked;  ///< Its latest collectives.
   std::atomic<CallNumber> asked_on_main_thread;  ///< The latest of Sequence::own.
   std::atomic<CallNumber> suspended;  ///< One that stands still while a signal handler waits.
+  PerSequence<std::atomic<Instant>> arrived;  ///< At its latest collective across hosts.
   alignas(tuning::apart) std::array<std::atomic<std::int64_t>, counters_per_rank> counters;
   alignas(tuning::apart) std::atomic<bool> left;
   Identity identity;
@@ -32,6 +34,9 @@ struct GroupSlot {
   /// The first collective that cannot finish, inverted so that zero means none.
   PerSequence<std::atomic<CallNumber>> inverse_failed_call;
   PerSequence<std::atomic<CallNumber>> mismatched_call;
+  /// The latest collective for which a rank has gone to sleep, and when that rank made it.
+  PerSequence<std::atomic<CallNumber>> awaited_call;
+  PerSequence<std::atomic<Instant>> awaited_since;
   std::atomic<int> first_to_fail;  ///< One more than the local rank whose slot holds the cause.
   std::atomic<bool> messages_failed;
 

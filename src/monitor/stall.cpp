@@ -10,14 +10,15 @@ namespace {
 
 constexpr Seconds between_signal_checks{0.015};
 constexpr Seconds between_posts{0.25};
-constexpr Seconds deadlock_confirmation{1.25};
+constexpr Seconds deadlock_confirmation{1};
 
 thread_local Stall* innermost = nullptr;
 
 }  // namespace
 
-Stall::Stall(Wait& wait)
-    : wait_(wait), members_(wait.terms().members), outer_(std::exchange(innermost, this)) {
+Stall::Stall(Wait& wait) : wait_(wait), members_(wait.terms().members), outer_(innermost) {
+  // No handler runs on instep's own threads, and the guard's keeps several waits side by side.
+  if (!ProcessState::on_own_thread()) innermost = this;
   if (outer_ == nullptr) return;
   // The outer wait cannot end before this one, so only this one counts in a cycle.
   outer_->wait_.set_suspended(true);
@@ -69,6 +70,7 @@ void Stall::post(Seconds waited) {
   for (const int rank : awaited.ranks) report_.awaited.push_back(members_.identity(rank));
   report_.any = awaited.any;
   report_.stage = awaited.stage;
+  report_.head = awaited.head;
   report_.mode = wait_.mode();
   report_.seconds = waited.count();
   ++report_.beat;
@@ -79,8 +81,16 @@ void Stall::post(Seconds waited) {
 void Stall::look_for_deadlock(Seconds waited) {
   // Reading the reports also keeps the facts about other hosts fresh, so background waits do it.
   ProcessState& process_state = members_.process_state();
-  const auto found = find_deadlock(process_state.reports(), process_state.process());
-  if (!found || report_.mode == WaitMode::background) {
+  const Reports reports = process_state.reports();
+  std::optional<Deadlock> found;
+  if (report_.head.stream != 0) {
+    found = find_crossing(reports, process_state.process(), report_.head.stream);
+    if (found && found->certain) fail(found->explain());
+  }
+  if (!found && report_.mode != WaitMode::background) {
+    found = find_deadlock(reports, process_state.process());
+  }
+  if (!found) {
     suspected_.reset();
     return;
   }
@@ -97,9 +107,10 @@ void Stall::look_for_deadlock(Seconds waited) {
     suspected_.reset();
   } else if (!std::exchange(warned_, true) && found->cycle.front() == waiting_.value().job_rank) {
     warn(found->explain().message +
-         "\nAnother thread could still make the missing call, so this becomes a DeadlockError "
-         "only after " +
-         duration_text(grace.count()) + " (INSTEP_DEADLOCK_GRACE).");
+         (found->of_streams ? "\nThe backend could still buffer what is sent"
+                            : "\nAnother thread could still make the missing call") +
+         ", so this becomes a DeadlockError only after " + duration_text(grace.count()) +
+         " (INSTEP_DEADLOCK_GRACE).");
   }
 }
 

@@ -30,6 +30,7 @@ void Wait::until(os::Doorbell& bell, Ready ready) {
     if (ready()) return;
   }
 
+  interrupts_ = runtime().interrupts();
   Stall stall(*this);
   while (true) {
     const std::uint32_t ticket = bell.arm();
@@ -59,6 +60,10 @@ WaitMode Wait::mode() {
   return ProcessState::on_own_thread() ? WaitMode::background : WaitMode::blocking;
 }
 
-bool Wait::interrupted() { return !ProcessState::on_own_thread() && runtime().interrupted(); }
+bool Wait::interrupted() {
+  if (ProcessState::on_own_thread()) return false;
+  return runtime().interrupted() ||
+         (runtime().interrupts() != interrupts_ && runtime().holds_up_main_thread());
+}
 
 }  // namespace instep::detail

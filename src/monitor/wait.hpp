@@ -16,6 +16,7 @@ struct Awaited {
   Ranks ranks = {};         ///< Those who have yet to make their call.
   bool any = false;         ///< Whether one of them is enough.
   std::uint64_t stage = 0;  ///< Changes when the wait has moved on.
+  StreamHead head = {};     ///< If it is a device's stream that waits.
 };
 
 enum class Pace : std::uint8_t {
@@ -68,6 +69,7 @@ class Wait {
 
  private:
   Terms terms_;
+  unsigned interrupts_ = 0;  // When the wait stalled.
 };
 
 }  // namespace instep::detail

@@ -20,7 +20,7 @@ class Interrupted : public std::exception {
   [[nodiscard]] const char* what() const noexcept override { return "interrupted"; }
 };
 
-/// The defaults suit a plain C++ program. All but the last two run on the user's threads only.
+/// The defaults suit a plain C++ program. All but the last three run on the user's threads only.
 class Runtime {
  public:
   Runtime() = default;
@@ -32,6 +32,8 @@ class Runtime {
   virtual Site site() { return {}; }
   /// Runs pending signal handlers, and tells whether one of them raised.
   virtual bool interrupted() { return false; }
+  /// Whether the main thread is waiting for this one, and so can run no signal handler.
+  virtual bool holds_up_main_thread() { return false; }
   /// The language's live threads, any of which might yet make a call.
   virtual int threads() { return 0; }
   /// The error that this thread is unwinding from, if any.
@@ -42,6 +44,9 @@ class Runtime {
   virtual unsigned interrupts() { return 0; }
   /// The form in which `error` reaches the user with its type.
   virtual std::exception_ptr translate(const std::exception_ptr& error) { return error; }
+  /// The same for an error that this thread throws at once out of a tensor's method, which torch
+  /// binds by other means than its process groups.
+  virtual std::exception_ptr translate_here(const std::exception_ptr& error) { return error; }
 };
 
 Runtime& runtime();

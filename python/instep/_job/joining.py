@@ -26,9 +26,10 @@ def join(
     world: _core.Group | None = None,
     timeout: timedelta | None = None,
     needs_adapter: bool = False,
+    needs_network: bool = True,
 ) -> _core.Group:
     """`job_ranks` and, if there is one yet, `world` are given for a subgroup."""
-    joiner = _Joiner(store, rank, size, needs_adapter)
+    joiner = _Joiner(store, rank, size, needs_adapter, needs_network)
     server = _tcp_store_under(store)
     store_host = server.host if server else os.environ.get("MASTER_ADDR", "")
     seconds = None if timeout is None else timeout.total_seconds()
@@ -46,6 +47,7 @@ class _Joiner:
     rank: int
     size: int
     needs_adapter: bool
+    needs_network: bool
 
     def set(self, key: str, value: bytes) -> None:
         self.store.set(key, value)  # type: ignore[arg-type]
@@ -58,6 +60,8 @@ class _Joiner:
             adapter.load()
 
     def connect_network(self, group: int, name: str, address: str) -> None:
+        if not self.needs_network:
+            return
         # A TCPStore serves one call at a time, and Gloo's may never end.
         store = self.store.clone() if _tcp_store_under(self.store) else self.store
         store = dist.PrefixStore(f"instep/gloo/{name}", store)

@@ -6,6 +6,7 @@ import multiprocessing.process
 import multiprocessing.util
 import sys
 import traceback
+from collections.abc import Callable
 from types import CodeType
 
 from instep import _core
@@ -14,10 +15,18 @@ from instep._support import runtime
 _SPARE_MONITOR = 4  # sys.monitoring reserves 0, 1, 2 and 5.
 
 _finaliser: multiprocessing.util.Finalize | None = None
+_first: list[Callable[[], None]] = []
+
+
+def run_first(action: Callable[[], None]) -> None:
+    """Has `action` run when the program ends, while the groups are still open."""
+    _first.append(action)
 
 
 def _leave() -> None:
     runtime.fatal_error = runtime.fatal_error or getattr(sys, "last_value", None)
+    for action in _first:
+        action()
     _core.close_all()
     _core.retire()
 

@@ -1,16 +1,16 @@
 """What the core asks of the interpreter when it explains a wait or a failure."""
 
-import functools
+import re
 import signal
 import sys
 import sysconfig
 import traceback
 from pathlib import Path
-from types import FrameType
 
 import torch
 
 from instep._support import errors
+from instep._torch.autograd import runs_backward  # noqa: F401 (the core calls it)
 
 # In the order of the core's Failure::Kind.
 _ERRORS = (
@@ -21,6 +21,8 @@ _ERRORS = (
     errors.TimeoutError,
 )
 _USER, _LIBRARY, _PLUMBING = range(3)
+# Python's frozen modules, torch.fx's graphs, and Inductor's files, which are named by a hash.
+_GENERATED = re.compile(r"^<frozen|^<eval_with_key>|/c[a-z2-7]{51}\.py$")
 
 fatal_error: BaseException | None = None
 """The uncaught exception that is ending this process."""
@@ -30,29 +32,19 @@ def error_of(kind: int, message: bytes, ranks: list[int]) -> errors.Error:
     return _ERRORS[kind](message.decode(errors="replace"), ranks=ranks)
 
 
-@functools.cache
-def _origin(filename: str) -> tuple[int, str]:
+def origin_of(filename: str) -> tuple[int, str]:
+    """Whose code a file holds, and its name in messages."""
     path = Path(filename)
+    return _origin(path), printable(path.name)
+
+
+def _origin(path: Path) -> int:
     if any(map(path.is_relative_to, (Path(torch.__file__).parent, Path(__file__).parents[1]))):
-        return _PLUMBING, path.name
+        return _PLUMBING
     if {"site-packages", "dist-packages"} & set(path.parts):
-        return _LIBRARY, path.name
-    standard = filename.startswith("<frozen") or path.is_relative_to(sysconfig.get_path("stdlib"))
-    return _PLUMBING if standard else _USER, path.name
-
-
-def caller() -> tuple[str, bool]:
-    """The user's innermost frame (or else a library's), and whether it is in backward()."""
-    frame: FrameType | None = sys._getframe()
-    best, text, in_backward = _PLUMBING, "", False
-    while frame is not None and best != _USER:
-        code = frame.f_code
-        origin, name = _origin(code.co_filename)
-        if origin < best:
-            best, text = origin, f"{name}:{frame.f_lineno} in {code.co_name}"
-        in_backward = in_backward or (origin == _PLUMBING and code.co_name == "backward")
-        frame = frame.f_back
-    return printable(text), in_backward
+        return _LIBRARY
+    standard = path.is_relative_to(sysconfig.get_path("stdlib"))
+    return _PLUMBING if standard or _GENERATED.search(str(path)) else _USER
 
 
 def printable(text: str) -> str:

@@ -149,11 +149,13 @@ def find_compiler() -> list[str] | None:
 def compile_flags() -> list[str]:
     header = _find("include/torch/csrc/distributed/c10d/Backend.hpp")
     has_gather = " gather_into_tensor(" in header.read_text()
+    has_timeout = " getTimeout(" in header.with_name("Work.hpp").read_text()
     return [
         *("-std=c++20", "-O2", "-fPIC"),
         f"-isystem{header.parents[4]}",
         f"-isystem{header.parents[4]}/torch/csrc/api/include",
         f"-DINSTEP_TORCH_HAS_GATHER_INTO_TENSOR={int(has_gather)}",
+        f"-DINSTEP_TORCH_HAS_WORK_TIMEOUT={int(has_timeout)}",
     ]
 
 
@@ -172,7 +174,8 @@ def _compile() -> bytes:
         )
     print(f"instep: compiling the adapter for torch {torch.__version__}, once", file=sys.stderr)
     # One translation unit, since nearly all the time goes into reading torch's headers.
-    unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCE.glob("*.cpp")))
+    sources = sorted(source.relative_to(_SOURCE) for source in _SOURCE.rglob("*.cpp"))
+    unit = "".join(f'#include "{source}"\n' for source in sources)
     with tempfile.TemporaryDirectory(prefix="instep-") as scratch:
         built = Path(scratch, "adapter.so")
         command = [*compiler, *compile_flags(), f"-I{_SOURCE}"]

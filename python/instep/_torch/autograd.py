@@ -1,9 +1,14 @@
-"""What instep needs of autograd's graph."""
+"""What instep needs of autograd's graph and engine."""
 
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
+
+
+def runs_backward() -> bool:
+    """Whether this thread is working on a backward pass."""
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def leaves_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:

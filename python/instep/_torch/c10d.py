@@ -24,6 +24,13 @@ def cpu_backend(group: dist.ProcessGroup) -> Any:
     return group._get_backend(CPU) if CPU in group._device_types else None
 
 
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """That of the first backend that shows one, or else torch's default."""
+    backends = map(group._get_backend, group._device_types)
+    options = (backend.options for backend in backends if hasattr(backend, "options"))
+    return next((each._timeout for each in options), dist.default_pg_timeout)
+
+
 def all_groups() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_map)
 

@@ -1,0 +1,190 @@
+#include "instep/detail/guard.hpp"
+
+#include "group/core.hpp"
+#include "guard/watcher.hpp"
+
+namespace instep::detail {
+namespace {
+
+/// A backend fails when a peer dies or gives up, and word of that may take this long.
+constexpr std::chrono::milliseconds patience_for_cause{1000};
+/// For peers to take the notices that a leaving rank still has for them.
+constexpr std::chrono::milliseconds patience_at_close{2000};
+
+/// A backend's own thread waits in a callback, while the user's go on.
+class BackgroundWait final : public CallWait {
+ public:
+  using CallWait::CallWait;
+
+  WaitMode mode() override { return WaitMode::background; }
+  bool interrupted() override { return false; }
+};
+
+class JobGuard final : public Guard {
+ public:
+  JobGuard(Group job, std::function<void()> abort_backends)
+      : job_(std::move(job)),
+        core_(Access::core(job_)),
+        ledger_(core_.group_state(), *core_.parts().engines.front()),
+        context_{core_.group_state(), core_.parts().settings, ledger_},
+        watcher_(context_, std::move(abort_backends)) {}
+  JobGuard(const JobGuard&) = delete;
+  JobGuard& operator=(const JobGuard&) = delete;
+  ~JobGuard() override { close(); }
+
+  std::shared_ptr<GuardedGroup> add_group(std::string name, Ranks job_ranks) override {
+    // torch's names will not do: a split group's may differ between its members.
+    std::uint64_t members = 0;
+    for (const int rank : job_ranks) members = hash_with(members, static_cast<std::uint64_t>(rank));
+    const std::scoped_lock lock(mutex_);
+    return std::make_shared<GuardedGroup>(context_.job, std::move(name), std::move(job_ranks),
+                                          hash_with(members, ++groups_with_[members]));
+  }
+
+  Ticket begin(const std::shared_ptr<GuardedGroup>& group, GuardedCall call) override {
+    if (context_.has_failed()) check();
+    context_.job.process_state().board().note_call(call.summary, group->name());
+    // Even during a dispute, whose message may be waiting for this very call.
+    Ticket ticket = ledger_.open(std::make_shared<PendingCall>(group, std::move(call)));
+    if (ledger_.has_unsent()) watcher_.wake();
+    check();
+    return ticket;
+  }
+
+  void refuse(const Ticket& call) override { ledger_.refuse(call); }
+
+  void watch(const Ticket& call, std::shared_ptr<Tracker> tracker, std::uint64_t stream) override {
+    if (!is_closed()) watcher_.add(call, std::move(tracker), stream);
+  }
+
+  void expect_unseen_wait(const Ticket& call) override {
+    call->unseen_waiter.store(os::thread_id(), std::memory_order_relaxed);
+  }
+
+  void await_agreement(const Ticket& call, Ready enough) override {
+    wait_for_peers<CallWait>(call, enough);
+  }
+
+  void await(const Ticket& call, Ready done) override {
+    if (ledger_.has_unsent() && !is_closed()) ledger_.exchange();
+    CallWait(context_, call, Pace::sleep, no_timeout, false).until(bell_, done);
+  }
+
+  void wake() override { bell_.ring(); }
+
+  void verify(const Ticket& call) override {
+    if (!call->receives()) return;
+    wait_for_peers<BackgroundWait>(call, [] { return false; });
+  }
+
+  void explain(const Ticket& call) override {
+    for (const Instant end = Instant::clock::now() + patience_for_cause;
+         !is_closed() && Instant::clock::now() < end; pause()) {
+      const std::vector<Departure> gone = context_.job.departures(context_.job.everyone());
+      ledger_.exchange();
+      check();
+      const auto loss = loss_in(*call, gone, [&](const Departure& peer) {
+        return call->is_message() || !ledger_.has_said_farewell(peer.job_rank);
+      });
+      if (loss) conclude(context_.job, *loss).raise();
+    }
+  }
+
+  Reading begin_read(std::uint64_t stream) override {
+    if (is_closed()) return nullptr;
+    if (ledger_.has_unagreed() || ledger_.has_unsent()) ledger_.exchange();
+    check();
+    // The read would wait for these anyway, and here the wait can be seen and ended.
+    while (stream != 0 && ledger_.has_unagreed() && !is_closed()) {
+      const Ticket call = ledger_.first_holding_up(stream);
+      if (!call) break;
+      await_agreement(call, [&] { return call->is_refused(); });
+    }
+    return watcher_.reading();
+  }
+
+  void end_read() override {
+    await_finished_calls();
+    check();  // An abort lets the read return, with whatever the memory held.
+  }
+
+  void check() override {
+    for (; !is_closed() && (context_.has_failed() || ledger_.has_dispute()); pause()) {
+      ledger_.exchange();
+      if (const auto failure = context_.failure()) conclude(context_.job, *failure).raise();
+    }
+  }
+
+  void close() override {
+    if (closed_.exchange(true, std::memory_order_relaxed)) return;  // See is_closed().
+    runtime().unlocked([&] {
+      if (watcher_.stop()) ledger_.say_farewell();
+      const Instant end = Instant::clock::now() + patience_at_close;
+      for (ledger_.exchange(); owes_notices() && Instant::clock::now() < end; ledger_.exchange()) {
+        pause();
+      }
+    });
+    Access::close(job_);
+  }
+
+ private:
+  static void pause() { std::this_thread::sleep_for(std::chrono::milliseconds(1)); }
+
+  /// Relaxed: it guards no data, and waits look at it again.
+  [[nodiscard]] bool is_closed() const { return closed_.load(std::memory_order_relaxed); }
+
+  template <class Kind>
+  void wait_for_peers(const Ticket& call, Ready enough) {
+    const auto ready = [&] {
+      if (is_closed()) return true;
+      if (!call->is_agreed() || ledger_.has_unsent()) ledger_.exchange();
+      return call->is_agreed() || enough();
+    };
+    if (ready()) return;
+    // Only a peer's notice rings the bell, and a backend may buffer a message without one.
+    const bool may_end_alone = call->call.summary.operation == Operation::send;
+    Kind(context_, call, may_end_alone ? Pace::poll : Pace::spin, no_timeout, false)
+        .until(context_.job.own_slot().bell, ready);
+  }
+
+  /// Across hosts, a call's data may come before the notice that shows it to be wrong.
+  void await_finished_calls() {
+    for (bool waited = true; waited && ledger_.has_unagreed() && !is_closed();) {
+      waited = false;
+      for (const auto& [call, tracker] : ledger_.first_of_each_lane()) {
+        if (!tracker->finished()) continue;
+        await_agreement(call, [&call = call] { return call->is_refused(); });
+        waited = true;
+      }
+    }
+  }
+
+  bool owes_notices() {
+    if (!ledger_.has_unsent() || context_.has_failed()) return false;
+    return std::ranges::any_of(context_.job.everyone(), [&](int rank) {
+      return ledger_.has_unsent_for(rank) && context_.job.departures({rank}).empty();
+    });
+  }
+
+  Group job_;
+  Core& core_;
+  Ledger ledger_;
+  GuardContext context_;
+  Watcher watcher_;
+  os::Doorbell bell_;
+  std::atomic<bool> closed_{false};
+
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::uint64_t> groups_with_;  // Counts them, by their members.
+};
+
+}  // namespace
+
+bool Guard::is_agreed(const Ticket& call) { return call->is_agreed(); }
+bool Guard::spans_hosts(const Ticket& call) { return call->group->spans_hosts(); }
+
+std::unique_ptr<Guard> Guard::start(Group job, std::function<void()> abort_backends) {
+  return std::make_unique<JobGuard>(std::move(job), std::move(abort_backends));
+}
+
+}  // namespace instep::detail
