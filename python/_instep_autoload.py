@@ -6,7 +6,7 @@ import warnings
 
 _SWITCHES = (
     ("INSTEP_REPLACE_GLOO", "instep._job.backend", "replace_gloo", "Gloo stays"),
-    ("INSTEP_GUARD", "instep._job.guard", "enable", "nothing is guarded"),
+    ("INSTEP_GUARD", "instep._job.guarding", "enable", "nothing is guarded"),
 )
 
 

@@ -135,6 +135,7 @@ void bind_bootstrap(py::module_& module) {
   });
   module.def("kernels",
              [] { return kernels::select(detail::Settings::from_environment().kernels).name; });
+  module.def("machine", os::host_identity);
   module.def("usable_cores", [] { return os::usable_cores(); });
   module.def("is_stopped", [](int pid) { return os::ProcessHandle(pid, {}).stopped(); });
   module.attr("PROTOCOL_VERSION") = detail::protocol_version;

@@ -4,6 +4,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "guard/guarded_work.hpp"
 #include "sparse.hpp"
 
 namespace instep::adapter {
@@ -165,6 +166,16 @@ Handle Backend::execute(Plan& plan, OpType type, const char* title, const Tensor
 Handle Backend::barrier(const c10d::BarrierOptions& options) {
   Plan plan(*this, options.timeout, options.asyncOp);
   plan.calls.push_back(detail::barrier_call(plan.options));
+  if (barrier_device_ && !Devices::instance().is_capturing()) {
+    const c10::Stream stream = current_stream(c10::Device(*barrier_device_));
+    if (options.asyncOp) {
+      const auto earlier = std::make_shared<c10::Event>(*barrier_device_);
+      earlier->record(stream);
+      plan.calls.back().prepare = [earlier] { earlier->synchronize(); };
+    } else {
+      await_stream(stream);
+    }
+  }
   return execute(plan, OpType::BARRIER, "instep:barrier", {}, {});
 }
 

@@ -35,6 +35,9 @@ class Backend final : public c10d::Backend {
   void shutdown() override { detail::Access::close(group_); }
   void abort() override { detail::Access::abort(group_); }
 
+  /// Makes barriers wait for the current stream of such a device, as its own backend's would.
+  void await_in_barriers(c10::DeviceType device) { barrier_device_ = device; }
+
   Handle barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool names_all) override;
   Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
@@ -100,6 +103,7 @@ class Backend final : public c10d::Backend {
 
   Group group_;
   std::shared_ptr<PendingFutures> futures_ = std::make_shared<PendingFutures>(group_);
+  std::optional<c10::DeviceType> barrier_device_;
   std::atomic<Timeout> timeout_;         // Relaxed: it guards no data.
   std::atomic<std::uint64_t> calls_{0};  // Relaxed: only a statistic.
 };

@@ -57,6 +57,10 @@ void set_timeout(const ProcessGroup& holder, std::int64_t timeout_ms) {
   holder->getBackend(c10::DeviceType::CPU)->setTimeout(Timeout(timeout_ms));
 }
 
+void await_in_barriers(const ProcessGroup& holder, c10::Device device) {
+  backend_of(holder)->await_in_barriers(device.type());
+}
+
 void attach_network(const ProcessGroup& holder, std::int64_t group) {
   detail::Access::attach(
       detail::Access::group_with(group),
@@ -69,6 +73,7 @@ TORCH_LIBRARY(instep, library) {
   library.def("install_backend", install_backend);
   library.def("group_of", group_of);
   library.def("set_timeout", set_timeout);
+  library.def("await_in_barriers", await_in_barriers);
   library.def("attach_network", attach_network);
   // Python implements this one, since it has the means to connect Gloo. See Backend::split.
   library.def(

@@ -13,7 +13,7 @@ from instep._data.loader import Loader
 from instep._data.prepare import prepare
 from instep._data.shard_sampler import ShardSampler
 from instep._job import backend as _backend
-from instep._job.init import init, rank, world_size
+from instep._job.init import init, rank, stragglers, world_size
 from instep._job.spawn import spawn
 from instep._predict.assemble import assemble
 from instep._predict.predict import predict
@@ -55,6 +55,7 @@ __all__ = [
     "rank",
     "scatter",
     "spawn",
+    "stragglers",
     "top_k",
     "world_size",
 ]

@@ -85,7 +85,11 @@ void Stall::look_for_deadlock(Seconds waited) {
   std::optional<Deadlock> found;
   if (report_.head.stream != 0) {
     found = find_crossing(reports, process_state.process(), report_.head.stream);
-    if (found && found->certain) fail(found->explain());
+    if (found && found->certain) {
+      // Further looks only give the other ranks that it holds up the time to report.
+      if (++times_crossed_ > 2) fail(found->explain());
+      return;
+    }
   }
   if (!found && report_.mode != WaitMode::background) {
     found = find_deadlock(reports, process_state.process());

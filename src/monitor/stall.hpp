@@ -35,6 +35,7 @@ class Stall {
   Seconds next_delay_report_ = wait_.terms().settings.report_after;
   std::optional<Deadlock> suspected_;
   Seconds suspected_since_{};
+  int times_crossed_ = 0;
   bool warned_ = false;
 };
 

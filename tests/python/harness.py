@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from dataclasses import dataclass
@@ -23,10 +24,13 @@ import torch
 import torch.distributed as dist
 
 import instep
+import standin
+from _instep_autoload import autoload
 from instep._job import by_value
 from instep._job.stores import serve_on_loopback
 
 ROOT = Path(__file__).parents[2]
+GUARD = {"INSTEP_GUARD": "1"}
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "instep", "pytest"])
@@ -46,13 +50,16 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _rank_main(job, environment, backend, link):
+def _rank_main(job, environment, backend, standin_folder, link):
     os.setpgid(0, 0)
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     try:
+        if standin_folder:
+            standin.load(standin_folder)
+        autoload()  # torch was imported before the variables were set.
         fn, args = pickle.loads(job)
         if backend == "instep":
             instep.init()
@@ -73,13 +80,27 @@ def _rank_main(job, environment, backend, link):
         link.recv()
 
 
-def launch(fn, ranks, *args, backend="instep", hosts=1, env=None, limit=90, stop_on_error=False):
+def launch(
+    fn,
+    ranks,
+    *args,
+    backend="instep",
+    hosts=1,
+    env=None,
+    limit=90,
+    stop_on_error=False,
+    with_standin=False,
+):
     """Runs `fn(*args)` on each rank, and returns their Outcomes.
 
     `backend` is "instep" for instep.init(), a name for torch's own set-up, or None for only the
     launcher's variables. `hosts` deals the ranks over that many pretend hosts, or lists each
-    rank's host.
+    rank's host. The stand-in device is loaded `with_standin`, or if `backend` names it.
     """
+    with_standin = with_standin or standin.NAME in (backend or "")
+    if with_standin:
+        standin.build()
+    folder = tempfile.TemporaryDirectory()
     placement = [rank % hosts for rank in range(ranks)] if isinstance(hosts, int) else hosts
     job = by_value.dumps((fn, args))
     store = serve_on_loopback()
@@ -98,7 +119,8 @@ def launch(fn, ranks, *args, backend="instep", hosts=1, env=None, limit=90, stop
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "INSTEP_HOST": str(placement[rank])}
             link, theirs = _context.Pipe()
             process = _context.Process(
-                target=_rank_main, args=(job, {**common, **own}, backend, theirs)
+                target=_rank_main,
+                args=(job, {**common, **own}, backend, with_standin and folder.name, theirs),
             )
             process.start()
             theirs.close()
@@ -116,6 +138,7 @@ def launch(fn, ranks, *args, backend="instep", hosts=1, env=None, limit=90, stop
             process.join()
             # LLVM's OpenMP runtime leaves this behind for a forked process.
             Path(f"/dev/shm/__KMP_REGISTERED_LIB_{process.pid}_{os.getuid()}").unlink(True)
+        folder.cleanup()
 
 
 def _collect(processes, links, limit, stop_on_error):

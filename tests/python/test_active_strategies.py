@@ -143,9 +143,8 @@ def test_a_subgroup_selects_alone(tmp_path):
     assert run(job, 3) == [None, serial(), serial()]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_outputs_may_be_on_a_gpu(tmp_path):
-    assert run(every_strategy, 2, tmp_path, "cuda", backend="gloo") == [serial()] * 2
+def test_outputs_may_be_on_a_device(tmp_path, rig):
+    assert run(every_strategy, 2, tmp_path, rig.device, backend=rig.backend) == [serial()] * 2
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

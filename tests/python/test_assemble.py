@@ -102,14 +102,13 @@ def test_arrays_tensor_keys_and_reused_buffers():
     torch.testing.assert_close(run(job, 2)[0], [expected] * 2, rtol=0, atol=0)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_pieces_from_a_gpu_arrive_in_cpu_memory():
+def test_pieces_from_a_device_arrive_in_cpu_memory(rig):
     def job():
         volumes = volumes_of({"a": (6, 5)})
-        pieces = pieces_of({"a": volumes["a"].cuda()})[instep.rank() :: 2]
+        pieces = pieces_of({"a": volumes["a"].to(rig.device)})[instep.rank() :: 2]
         assert_assembled(list(instep.assemble(pieces)), volumes, not instep.rank())
 
-    run(job, 2, backend="gloo")
+    run(job, 2, backend=rig.backend)
 
 
 def test_ranks_compute_at_the_same_time_and_a_whole_volume_comes_at_once(tmp_path, hosts):

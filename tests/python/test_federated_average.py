@@ -134,27 +134,25 @@ def test_every_mode_works_on_a_subgroup():
     assert run(job, 3) == [0, [1.5, 3, 3, 1], [1.5, 3, 3, 1]]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_every_mode_takes_a_cuda_model():
+def test_every_mode_takes_a_model_on_a_device(rig):
     def job():
-        models = [Numbers(10 + instep.rank()).cuda() for _ in MODES]
+        models = [Numbers(10 + instep.rank()).to(rig.device) for _ in MODES]
         for model, call in zip(models, MODES.values(), strict=True):
             call(model)
-        return [(model.value, model.w.is_cuda) for model in models]
+        return [(model.value, model.w.device.type) for model in models]
 
-    assert run(job, 2, backend="gloo") == [[(value, True) for value in (10.5, 12, 12, 10)]] * 2
+    expected = [(value, rig.device) for value in (10.5, 12, 12, 10)]
+    assert run(job, 2, backend=rig.backend) == [expected] * 2
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_average_reduces_through_nccl():
+def test_average_on_a_device(rig):
     def job():
-        model = network(instep.rank()).cuda()
+        model = network(instep.rank()).to(rig.device)
         federated.average(model, 1 + instep.rank())
         return copy_of(model.cpu())
 
-    ranks = min(2, torch.cuda.device_count())
-    expected = weighted_mean([copy_of(network(rank)) for rank in range(ranks)], [1, 2][:ranks])
-    assert_close(run(job, ranks)[0], expected)
+    expected = weighted_mean([copy_of(network(rank)) for rank in range(2)], [1, 2])
+    assert_close(run(job, 2, backend=rig.backend)[0], expected)
 
 
 def test_the_reduction_for_nccl_gives_the_same_mean_on_gloo():

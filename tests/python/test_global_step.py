@@ -110,14 +110,8 @@ def test_a_subgroup_of_a_gloo_job():
     run(job, 3, backend="gloo")
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_over_nccl():
-    run(lambda: check_against_serial(device="cuda"), 2)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_two_ranks_on_one_gpu():
-    run(lambda: check_against_serial(device="cuda"), 2, backend="gloo")
+def test_on_a_device(rig):
+    run(check_against_serial, 2, None, rig.device, backend=rig.backend)
 
 
 def own_ids():
@@ -211,12 +205,7 @@ class Noisy(nn.Module):
 
 @pytest.mark.parametrize(
     "device",
-    [
-        "cpu",
-        pytest.param(
-            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-        ),
-    ],
+    ["cpu", "standin", pytest.param("cuda", marks=pytest.mark.gpu)],
 )
 def test_recomputing_replays_randomness_and_updates_buffers_once(device):
     def job():
@@ -262,7 +251,7 @@ def test_recomputing_replays_randomness_and_updates_buffers_once(device):
             torch.testing.assert_close(encoder.state_dict(), replicas[0].state_dict())
             assert encoder.layers[1].num_batches_tracked == 4
 
-    run(job, 2, backend="gloo")
+    run(job, 2, backend="gloo", with_standin=device == "standin")
 
 
 def test_autocast_holds_in_both_passes():

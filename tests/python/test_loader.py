@@ -188,9 +188,8 @@ def test_training_on_a_gloo_subgroup_across_hosts():
     run(job, 3, backend="gloo", hosts=2)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_training_on_a_gpu():
-    run(lambda: train("masked", 66, 32, None, device="cuda"), 2, backend="gloo")
+def test_training_on_a_device(rig):
+    run(train, 2, "masked", 66, 32, None, None, rig.device, backend=rig.backend)
 
 
 def test_mean_ignores_what_an_idle_rank_passes():

@@ -63,12 +63,14 @@ def test_outputs_come_in_dataset_order(backend, hosts):
     run(job, 3, backend=backend, hosts=hosts)
 
 
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
 @pytest.mark.parametrize(
     ("backend", "device"),
-    [("instep", "cpu"), ("gloo", "cpu"), pytest.param("gloo", "cuda", marks=NEEDS_GPU)],
+    [
+        ("instep", "cpu"),
+        ("gloo", "cpu"),
+        ("standin", "standin"),
+        pytest.param("gloo", "cuda", marks=pytest.mark.gpu),
+    ],
 )
 def test_a_ddp_model_with_batch_norm_and_2_samples_on_3_ranks(backend, device):
     def job():

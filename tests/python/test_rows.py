@@ -7,7 +7,6 @@ import instep
 from harness import launch, peak_memory, reset_peak_memory, run
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def id_sets(count):
@@ -254,13 +253,12 @@ def test_the_root_holds_the_rows_only_once():
     assert sender < 0.1
 
 
-@needs_gpu
-def test_rows_come_back_on_their_device():
+def test_rows_come_back_on_their_device(rig):
     def job():
-        rows = None if instep.rank() else torch.tensor([1.0, 2.0], device="cuda")
-        ids = None if instep.rank() else torch.tensor([1, 0], device="cuda")
+        rows = None if instep.rank() else torch.tensor([1.0, 2.0], device=rig.device)
+        ids = None if instep.rank() else torch.tensor([1, 0], device=rig.device)
         results = [instep.all_gather_rows(rows, ids), *instep.top_k(rows, ids, 1)]
-        assert all(result.is_cuda for result in results)
+        assert all(result.device.type == rig.device for result in results)
         assert [result.tolist() for result in results] == [[2, 1], [2], [0]]
 
-    run(job, 2, backend="gloo")
+    run(job, 2, backend=rig.backend)

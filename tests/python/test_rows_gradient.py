@@ -24,7 +24,7 @@ def test_the_gradient_is_not_divided_by_the_ranks():
 
 
 def loss_of(rank, embeddings):
-    weights = torch.arange(embeddings.numel()).view_as(embeddings) + rank
+    weights = torch.arange(embeddings.numel(), device=embeddings.device).view_as(embeddings) + rank
     return (embeddings * weights.double().cos()).mean() + embeddings.square().mean() ** (rank + 1)
 
 
@@ -66,15 +66,9 @@ def test_across_hosts_on_a_subgroup_of_a_gloo_job():
     run(job, 4, backend="gloo", hosts=2)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_over_nccl():
-    run(lambda: check_against_serial(device="cuda"), 2)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("ranks", "backend"), [(1, "nccl"), (2, "gloo")])
-def test_on_one_gpu(ranks, backend):
-    run(lambda: check_against_serial(device="cuda"), ranks, backend=backend)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_on_a_device(ranks, rig):
+    run(check_against_serial, ranks, None, rig.device, backend=rig.backend)
 
 
 def test_a_dropped_repeat_gets_zero_and_a_second_derivative_flows():

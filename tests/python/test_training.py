@@ -159,7 +159,7 @@ def test_functional_collectives(hosts):
         )
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_init_sends_cuda_tensors_to_nccl_and_values_to_the_cpu():
     ranks = min(2, torch.cuda.device_count())
 
@@ -172,7 +172,7 @@ def test_init_sends_cuda_tensors_to_nccl_and_values_to_the_cpu():
     assert_all_close(run(job, ranks), [torch.full((3,), float(ranks))] * ranks)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_job_on_nccl_alone_spends_no_gpu_memory_on_values():
     def job():
         return instep.all_gather({"x": torch.ones(9)})[1]["x"].sum(), torch.cuda.is_initialized()

@@ -26,6 +26,16 @@ void order_after(detail::Guard& guard, const Batch& batch) {
   for (const auto& call : batch.calls) guard.watch(call, batch.tracker, stream.hash());
 }
 
+void await_stream(const c10::Stream& stream) {
+  const auto job = GuardedJob::current();
+  if (!job) return stream.synchronize();
+  try {
+    read_device(job->guard(), stream.hash(), [&] { stream.synchronize(); });
+  } catch (...) {
+    rethrow_typed();
+  }
+}
+
 DeviceWork::DeviceWork(std::shared_ptr<GuardedJob> job, WorkHandle inner, Batch batch,
                        bool is_barrier)
     : GuardedWork(std::move(job), std::move(inner)),

@@ -75,6 +75,9 @@ class HostWork final : public GuardedWork {
 /// Tells the guard that the current stream comes after the calls of `batch`.
 void order_after(detail::Guard& guard, const Batch& batch);
 
+/// Waits for `stream`, under the guard if there is one.
+void await_stream(const c10::Stream& stream);
+
 /// Runs `action`, which waits for a device and may read from it; see Guard::begin_read.
 template <class Action>
 void read_device(detail::Guard& guard, std::uint64_t stream, Action action) {

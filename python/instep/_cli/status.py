@@ -24,6 +24,7 @@ def _summary(report: dict[str, Any]) -> dict[str, Any]:
         **texts,
         "seconds": round(call["seconds"], 2),
         "waits_for": call["waits_for"],
+        "awaited": round(report["seconds_awaited"], 2),
     }
 
 
@@ -42,7 +43,8 @@ def show(as_json: bool) -> None:
     else:
         for job in dict.fromkeys(each["job"] for each in found):
             members = [each for each in found if each["job"] == job]
-            header = ["rank", "pid", "state", "waits for", "seconds", "current or last call"]
+            header = ["rank", "pid", "state", "waits for", "seconds", "awaited"]
+            header.append("current or last call")
             title = f"job {job}, {members[0]['world_size']} ranks"
             print(Table(title, header, [_row(each) for each in members]))
 
@@ -55,5 +57,6 @@ def _row(each: dict[str, Any]) -> list[str]:
         each["state"],
         ", ".join(map(str, each["waits_for"])) or "-",
         f"{each['seconds']:.1f}",
+        f"{each['awaited']:.1f}",
         call + (f" at {each['site']}" if each["site"] else ""),
     ]

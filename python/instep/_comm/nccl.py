@@ -1,13 +1,12 @@
-"""Decides whether a sum of tensors goes through torch's NCCL group instead of the core."""
+"""Decides whether a sum of tensors goes through NCCL, or its like, instead of the core."""
 
 import torch
-import torch.distributed as dist
 
 from instep._job.lookup import Group, checked
+from instep._torch import c10d
 
 
 def nccl_carries(group: Group, device: torch.device) -> bool:
-    """Local. NCCL's calls are not checked, so the ranks must agree on the answer first."""
-    if device.type != "cuda" or (known := checked(group)) is None:
-        return False
-    return "cuda:nccl" in dist.get_backend_config(known)
+    """Local. NCCL's calls may be unchecked, so the ranks must agree on the answer first."""
+    known = checked(group)
+    return known is not None and c10d.has_device_backend(known, device)

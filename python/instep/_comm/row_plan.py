@@ -108,9 +108,18 @@ class _Offer(NamedTuple):
 
 
 class CommonType:
-    """The type of all ranks' rows. Making one is collective, and ends the group if they differ."""
+    """The type of all ranks' rows. Making one is collective, and ends the group if they differ.
 
-    def __init__(self, comm: Communicator, name: str, rows: Tensor | None) -> None:
+    `devices` are those on which a rank without rows would have had them.
+    """
+
+    def __init__(
+        self,
+        comm: Communicator,
+        name: str,
+        rows: Tensor | None,
+        devices: Sequence[torch.device] = (),
+    ) -> None:
         own = None if rows is None else _Offer(len(rows) > 0, RowType.of(rows), rows.device.type)
         everyone = comm.all_gather(name, own) if comm.differing(name, own) else [own]
         offers = {rank: offer for rank, offer in enumerate(everyone) if offer is not None}
@@ -120,7 +129,7 @@ class CommonType:
         nothing = _Offer(False, RowType(torch.float32, ()), "cpu")
         like = next(iter((filled or offers).values()), nothing)
         self.row_type: RowType = like.row_type
-        self.device = _own_device(like.device) if rows is None else rows.device
+        self.device = _own_device(like.device, devices) if rows is None else rows.device
         self.has_rows = bool(filled)
         """Whether any rank has."""
         self.all_on_cpu = all(offer.device == "cpu" for offer in offers.values())
@@ -136,9 +145,15 @@ class RowPlan(CommonType):
     """
 
     def __init__(
-        self, comm: Communicator, name: str, share: Share, root: int | None, expect: int | None
+        self,
+        comm: Communicator,
+        name: str,
+        share: Share,
+        root: int | None,
+        expect: int | None,
+        devices: Sequence[torch.device] = (),
     ) -> None:
-        super().__init__(comm, name, share.rows)
+        super().__init__(comm, name, share.rows, devices)
         self._comm, self._name = comm, name
         self._count = 0 if share.rows is None else len(share.rows)
         self._width = math.prod(self.row_type.shape)
@@ -173,6 +188,8 @@ class RowPlan(CommonType):
             return target.to(self.device)
 
 
-def _own_device(kind: str) -> torch.device:
-    """This rank's current device of the kind that the others use, if it has one."""
+def _own_device(kind: str, devices: Sequence[torch.device]) -> torch.device:
+    """Of the kind that the others use, if this rank has one; without `devices`, its current one."""
+    if devices and kind != "cpu":
+        return next((each for each in devices if each.type == kind), devices[0])
     return torch.device(kind if torch.get_device_module(kind).is_available() else "cpu")

@@ -1,7 +1,8 @@
 """Makes instep a torch.distributed backend."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +17,8 @@ FOR_EVER = timedelta(days=3650)  # torch has no way to say "no timeout".
 
 _default_timeout: timedelta | None = None  # Of instep.init(), for groups that name none.
 _with_own_timeout: set[int] = set()  # The handles of the subgroups that do.
+_joined: list[_core.Group] = []  # See adopting().
+_barrier_device: torch.device | None = None
 
 
 def register() -> None:
@@ -28,6 +31,21 @@ def register() -> None:
 def replace_gloo() -> None:
     register()
     c10d.replace_gloo(_create)
+
+
+@contextlib.contextmanager
+def adopting(core: _core.Group, device: torch.device | None) -> Iterator[None]:
+    """The default group that is made in the block takes these ranks, which have already joined.
+
+    Its barriers and its subgroups' wait for `device`, as those of that device's backend would.
+    """
+    global _barrier_device
+    _barrier_device = device
+    _joined.append(core)
+    try:
+        yield
+    finally:
+        _joined.clear()
 
 
 def set_default_timeout(timeout: timedelta) -> None:
@@ -45,11 +63,12 @@ def _milliseconds(timeout: timedelta) -> int:
 
 
 def _create(options: Any, _backend_options: object) -> Any:
-    global _default_timeout
+    global _default_timeout, _barrier_device
     c10d.skip_debug_wrapper()
     job_ranks = options.global_ranks_in_group
-    if not job_ranks:
-        _default_timeout = None  # That of an earlier job in this process.
+    if not job_ranks:  # These may be left from an earlier job in this process.
+        _default_timeout = None
+        _barrier_device = _barrier_device if _joined else None
     holder = dist.ProcessGroup(options.store, options.group_rank, options.group_size)
     _join(holder, options.group_id, job_ranks, options.timeout)
     return c10d.cpu_backend(holder)
@@ -64,20 +83,26 @@ def _join(
     inherits = not is_subgroup or timeout in (dist.default_pg_timeout, _default_timeout)
     if inherits and _default_timeout is not None:
         timeout = _default_timeout
-    group = joining.join(
-        holder.get_group_store(),
-        holder.rank(),
-        holder.size(),
-        name=name if is_subgroup else "default",
-        job_ranks=job_ranks,
-        world=lookup.existing_world() if is_subgroup else None,
-        timeout=timeout,
-        needs_adapter=True,
+    group = (
+        _joined.pop()
+        if _joined
+        else joining.join(
+            holder.get_group_store(),
+            holder.rank(),
+            holder.size(),
+            name=name if is_subgroup else "default",
+            job_ranks=job_ranks,
+            world=lookup.existing_world() if is_subgroup else None,
+            timeout=timeout,
+            needs_adapter=True,
+        )
     )
     if not inherits:
         _with_own_timeout.add(_core.handle_of(group))
     _implement_join()
     torch.ops.instep.install_backend(holder.boxed(), _core.handle_of(group), _milliseconds(timeout))
+    if _barrier_device is not None:
+        torch.ops.instep.await_in_barriers(holder.boxed(), _barrier_device)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Setting a job up, and a rank's place in it."""
+"""Setting a job up, and its ranks."""
 
 from datetime import timedelta
 
@@ -6,22 +6,25 @@ import torch
 import torch.distributed as dist
 
 from instep import _core
-from instep._job import backend, lookup, stores
+from instep._comm.communicator import Communicator
+from instep._job import backend, gpus, guarding, joining, lookup, stores
 from instep._job.lookup import Group
 from instep._support import checks
 from instep._torch import c10d
 
 
-def init(*, timeout: float | None = None) -> None:
+def init(*, timeout: float | None = None, guard: bool = False) -> None:
     """Sets up torch's default process group, or adopts the one that exists. Collective.
 
     The ranks are those that torchrun, mpirun, srun or `instep.spawn` started; a plain process is a
-    job of one rank. CPU tensors go to instep. With a GPU, the local rank's is selected, and CUDA
-    tensors go to NCCL. Calling it again changes nothing but the timeout.
+    job of one rank. CPU tensors go to instep. With GPUs, the local rank's is selected, unless the
+    program has chosen; if each rank then has its own, CUDA tensors go to NCCL. Calling it again
+    changes nothing but the timeout, and can turn the guard on.
 
     Args:
         timeout: Seconds that bound every wait, also in subgroups that have no timeout of their
-            own. By default a living rank is awaited for ever.
+            own. By default a living rank is awaited for ever, except by NCCL: 30 minutes.
+        guard: Checks the calls of NCCL and other backends too, as INSTEP_GUARD=1 does.
 
     Raises:
         ValueError: If `timeout` is not positive, or the launcher's variables make no sense.
@@ -36,21 +39,23 @@ def init(*, timeout: float | None = None) -> None:
             _create_default_group(limit)
         backend.set_default_timeout(limit)
     lookup.communicator_of(None)
+    if guard:
+        guarding.enable()
 
 
 def _create_default_group(timeout: timedelta) -> None:
     launch = _core.read_launch()
-    name = c10d.BACKEND
-    if torch.cuda.is_available() and dist.is_nccl_available():
-        torch.cuda.set_device((launch.local_rank if launch else 0) % torch.cuda.device_count())
-        name = f"cpu:{name},cuda:nccl"
-    dist.init_process_group(
-        name,
-        store=dist.PrefixStore("instep_init", _store(launch)),
-        rank=launch.rank if launch else 0,
-        world_size=launch.size if launch else 1,
-        timeout=timeout,
-    )
+    own_rank, size = (launch.rank, launch.size) if launch else (0, 1)
+    store = dist.PrefixStore("instep_init", _store(launch))
+    # The ranks meet first, since they must choose their backends alike.
+    core = joining.join(store, own_rank, size, name="default", timeout=timeout, needs_adapter=True)
+    name, device = c10d.BACKEND, None
+    if gpus.select(Communicator(core), launch.local_rank if launch else 0):
+        name, device = f"cpu:{name},{gpus.KIND}:{gpus.BACKEND}", torch.device(gpus.KIND)
+        if timeout == backend.FOR_EVER:  # NCCL's watchdog is all that ends a hardware fault.
+            timeout = dist.default_pg_timeout
+    with backend.adopting(core, device):
+        dist.init_process_group(name, store=store, rank=own_rank, world_size=size, timeout=timeout)
 
 
 def _store(launch: _core.Launch | None) -> dist.Store:
@@ -82,3 +87,20 @@ def world_size(*, group: Group = None) -> int:
         group: A torch process group that this rank is in. By default, the whole job.
     """
     return lookup.position(group)[1]
+
+
+def stragglers(*, group: Group = None) -> list[float]:
+    """For each rank, the seconds for which others have waited for it to make a collective call.
+
+    Local, once instep's backend, the guard or any of instep's calls has joined the ranks. A span of
+    time counts once, however many ranks waited in it. A wait counts when it has ended.
+
+    Args:
+        group: A torch process group whose ranks to list; by default all. The figures cover all of
+            their groups.
+    """
+    known = lookup.checked(group)
+    if known is None or (job := guarding.job()) is None:
+        return lookup.communicator_of(group).core.seconds_awaited()
+    seconds = job.seconds_awaited()
+    return [seconds[each] for each in dist.get_process_group_ranks(known)]

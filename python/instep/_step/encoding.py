@@ -84,7 +84,10 @@ class Encoding:
             copy = tree_map_only(Tensor, Tensor.clone, inputs)
             inputs, kept = (copy, inputs) if inputs_last else (inputs, copy)
             self._devices |= {tensor.device for tensor in tensors}
-            self._recordings.append(_Recording(kept, RandomState(self._devices)))
+            self._recordings.append(_Recording(kept, random_state := RandomState(self._devices)))
+            if any(device.type != "cpu" for device in self._devices):
+                # cuDNN's RNN dropout has a state of its own, which only this seeds anew.
+                random_state.restore()
         # Even a pass that is repeated records its graph: under no_grad some layers take other
         # kernels, and autocast caches weights that have no gradient.
         output = check_rows(self._encoder(inputs), "the encoder's output")

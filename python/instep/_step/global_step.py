@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.rnn import PackedSequence
 
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
@@ -83,7 +84,7 @@ def global_step(
         with Progress(comm, _NAME, None, progress) as bar, comm.agree(_NAME) as encoded:
             share = encoding.forward(() if batches is None else batches, bar.advance)
             encoded.flag = encoding.requires_grad
-        plan = RowPlan(comm, _NAME, share, root, expect)
+        plan = RowPlan(comm, _NAME, share, root, expect, model.devices())
         if not plan.has_rows:
             raise ValueError(f"{_NAME}() got no rows: every rank's batches are empty")
         junction = _Junction(plan.gather(share.rows), encoded.flag)
@@ -113,6 +114,11 @@ class _Model(nn.Module):
 
     def forward(self, inputs: Any) -> Any:
         return self.encoder(inputs)
+
+    def devices(self) -> list[torch.device]:
+        """Where the embeddings may lie, the likeliest first."""
+        last_first = reversed([*self.encoder.parameters()])
+        return [each.device for each in (*last_first, *self.parameters())]
 
 
 def _as_one_model(encoder: Any, head: Any) -> _Model:
@@ -150,7 +156,13 @@ def _restored_on_failure(buffers: SavedBuffers) -> Iterator[None]:
 def _forward_locally(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
     if wrapper.device_ids:
         device = torch.device(wrapper.device_type, wrapper.device_ids[0])
-        args, kwargs = tree_map_only(Tensor, lambda each: each.to(device), (args, kwargs))
+        # A PackedSequence moves itself, and keeps its batch_sizes on the CPU.
+        args, kwargs = tree_map_only(
+            (Tensor, PackedSequence),
+            lambda each: each.to(device),
+            (args, kwargs),
+            is_leaf=lambda each: isinstance(each, PackedSequence),
+        )
     return wrapper.module(*args, **kwargs)
 
 

@@ -10,10 +10,12 @@ from torch import Tensor
 from instep._comm.communicator import Communicator
 from instep._comm.nccl import nccl_carries
 from instep._job.lookup import Group
-from instep._torch.autograd import leaves_of
+from instep._torch.autograd import leaves_of, zero_gradient
 
 _BUCKET_BYTES = 16 << 20
 _UNUSED, _SPARSE, _DENSE = range(3)  # A parameter's gradient is the highest of the ranks' kinds.
+# With `grad_dtype=None` a gradient has any type, and the widest of the ranks' is taken.
+_TYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class NewGradients:
@@ -63,21 +65,23 @@ def sum_over_ranks(
     """Gives each parameter the sum of the ranks' gradients; None if no rank has one."""
     if comm.size == 1:
         return
-    states = [(_kind_of(each.grad), not nccl_carries(group, each.device)) for each in parameters]
+    states = [
+        (_kind_of(each.grad), _type_of(each.grad), not nccl_carries(group, each.device))
+        for each in parameters
+    ]
     agreed = torch.tensor(states, dtype=torch.uint8, device="cpu")
     comm.core.all_reduce(agreed, "max", f"{name}()")
     sparse: list[Tensor] = []
     dense: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
     with comm.agree(name):
-        for parameter, (kind, by_core) in zip(parameters, agreed.tolist(), strict=True):
+        for parameter, (kind, widest, by_core) in zip(parameters, agreed.tolist(), strict=True):
             if kind == _SPARSE:
                 sparse.append(parameter)
             elif kind == _DENSE:
                 own = parameter.grad
-                parameter.grad = own = (
-                    torch.zeros_like(parameter) if own is None else own.to_dense()
-                )
-                dense.setdefault((parameter.dtype, by_core), []).append(own)
+                own = zero_gradient(parameter) if own is None else own.to_dense()
+                parameter.grad = own = own.to(_TYPES[widest] or own.dtype)
+                dense.setdefault((own.dtype, by_core), []).append(own)
     for (_, by_core), gradients in dense.items():
         for bucket in _buckets(gradients):
             _sum_bucket(comm, name, group, bucket, by_core)
@@ -89,6 +93,10 @@ def _kind_of(gradient: Tensor | None) -> int:
     if gradient is None:
         return _UNUSED
     return _DENSE if gradient.layout == torch.strided else _SPARSE
+
+
+def _type_of(gradient: Tensor | None) -> int:
+    return _TYPES.index(gradient.dtype) if gradient is not None and gradient.dtype in _TYPES else 0
 
 
 def _buckets(gradients: list[Tensor]) -> list[list[Tensor]]:

@@ -11,6 +11,11 @@ def runs_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def zero_gradient(leaf: Tensor) -> Tensor:
+    """Of the leaf's `grad_dtype`, where torch has that and it is set."""
+    return torch.zeros_like(leaf, dtype=getattr(leaf, "grad_dtype", None))
+
+
 def leaves_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """Every leaf that a backward pass from `tensors` would reach; some may come twice."""
     seen = set()

@@ -1,5 +1,6 @@
 """The private parts of torch.distributed that instep uses."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -24,11 +25,21 @@ def cpu_backend(group: dist.ProcessGroup) -> Any:
     return group._get_backend(CPU) if CPU in group._device_types else None
 
 
+def has_device_backend(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the group's backend for `device` keeps tensors there, whatever its name."""
+    kind = torch.device(device.type)
+    if kind == CPU or kind not in group._device_types:
+        return False
+    backend = group._get_backend(kind)
+    return backend is not cpu_backend(group) and backend.name() not in ("gloo", BACKEND)
+
+
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     """That of the first backend that shows one, or else torch's default."""
-    backends = map(group._get_backend, group._device_types)
-    options = (backend.options for backend in backends if hasattr(backend, "options"))
-    return next((each._timeout for each in options), dist.default_pg_timeout)
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return group._get_backend(device).options._timeout  # type: ignore[no-any-return]
+    return dist.default_pg_timeout
 
 
 def all_groups() -> list[dist.ProcessGroup]:

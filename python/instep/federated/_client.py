@@ -1,7 +1,7 @@
 """One call of the user's `train`."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,16 +13,17 @@ from torch.optim.optimizer import (  # type: ignore[attr-defined]
 )
 
 from instep._support import checks
+from instep._torch.autograd import zero_gradient
 from instep.federated._strategies import Correction
 
 
 class _Corrector:
     """Applies a strategy's correction once before each step of any torch optimiser."""
 
-    def __init__(self, correction: Correction, parameters: list[Tensor]) -> None:
+    def __init__(self, correction: Correction, model: nn.Module) -> None:
         self._correction = correction
-        self._parameters = parameters
-        self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._model = model
+        self._indices: dict[Tensor, int] = {}
         self._depth = 0  # One optimiser's step may call another's.
         self._by_hand = False
         self.was_used = False
@@ -37,17 +38,20 @@ class _Corrector:
 
     def by_hand(self) -> None:
         self._by_hand = True
-        self._correct(self._parameters)
+        self._correct(list(self._model.parameters()))
 
-    def _correct(self, parameters: Iterable[Tensor]) -> None:
+    def _correct(self, parameters: list[Tensor]) -> None:
+        if not all(map(self._indices.__contains__, parameters)):
+            # Moving a model to another kind of device may give it new parameters.
+            self._indices = {each: index for index, each in enumerate(self._model.parameters())}
         with torch.no_grad():
             for parameter in parameters:
-                index = self._indices.get(id(parameter))
+                index = self._indices.get(parameter)
                 if index is None or not parameter.requires_grad:
                     continue
                 gradient = parameter.grad
                 if gradient is None or gradient.is_sparse:
-                    dense = torch.zeros_like(parameter)
+                    dense = zero_gradient(parameter)
                     parameter.grad = gradient = dense if gradient is None else dense.add_(gradient)
                 self._correction.correct(index, parameter, gradient)
                 self.was_used = True
@@ -118,7 +122,7 @@ class Trainer:
                 module.training = training
         for parameter in parameters:
             parameter.grad = None
-        corrector = client._corrector = _Corrector(correction, parameters) if correction else None
+        corrector = client._corrector = _Corrector(correction, self._model) if correction else None
         with corrector.installed() if corrector else contextlib.nullcontext():
             returned = self._train(self._model, client)
         weight = checks.number(f"the weight that train returns (client {client.id})", returned)

@@ -89,13 +89,19 @@ class FedAvg(Strategy):
     """The next global model is the clients' weighted mean (McMahan et al., 2017)."""
 
 
+def _beside(parameter: Tensor, tensors: list[Tensor], index: int) -> Tensor:
+    """Follows the parameter, which `train` may have moved to another device."""
+    tensors[index] = tensors[index].to(parameter.device)
+    return tensors[index]
+
+
 class _Proximal(Correction):
     def __init__(self, parameters: list[Tensor], mu: float) -> None:
         self._start = [parameter.detach().clone() for parameter in parameters]
         self._mu = mu
 
     def correct(self, index: int, parameter: Tensor, gradient: Tensor) -> None:
-        gradient.add_(parameter - self._start[index], alpha=self._mu)
+        gradient.add_(parameter - _beside(parameter, self._start, index), alpha=self._mu)
 
 
 class FedProx(Strategy):
@@ -195,9 +201,9 @@ class _Drift(Correction):
                 shift.add_(control.to(shift.device), alpha=sign)
 
     def correct(self, index: int, parameter: Tensor, gradient: Tensor) -> None:
-        self._sums[index].add_(gradient)
+        _beside(parameter, self._sums, index).add_(gradient)
         self._steps[index] += 1
-        gradient.add_(self._shifts[index])
+        gradient.add_(_beside(parameter, self._shifts, index))
 
     def report(self) -> Controls:
         pairs = zip(self._sums, self._steps, strict=True)

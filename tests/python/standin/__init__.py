@@ -1,0 +1,151 @@
+"""A stand-in for GPUs and NCCL: the device "standin", and a backend of the same name.
+
+It shows whether instep's logic is right. It says nothing about CUDA or NCCL themselves.
+"""
+
+import hashlib
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from instep._support import settings
+from instep._torch import adapter
+
+NAME = "standin"
+
+_HERE = Path(__file__).parent
+_ops = torch.ops.standin
+
+
+def build():
+    sources = sorted(_HERE.glob("*.?pp"))
+    key = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + torch.__file__.encode())
+    library = (
+        settings.cache_folder() / f"standin-torch{torch.__version__}-{key.hexdigest()[:16]}.so"
+    )
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        unit = "".join(f'#include "{source}"\n' for source in sources)
+        draft = library.with_suffix(".part")
+        compiler = [*adapter.find_compiler(), *adapter.compile_flags(), "-O1", "-xc++", "-"]
+        subprocess.run(
+            [*compiler, "-o", draft, *adapter.link_flags()], input=unit.encode(), check=True
+        )
+        draft.rename(library)
+    return library
+
+
+def load(folder):
+    """Once in a process. The job's ranks trade their data through files in `folder`."""
+    torch.ops.load_library(str(build()))
+    torch.utils.rename_privateuse1_backend(NAME)
+    _ops.install()
+    torch._register_device_module(NAME, sys.modules[__name__])
+
+    def create(options, _):
+        holder = dist.ProcessGroup(options.store, options.group_rank, options.group_size)
+        path = f"{folder}/{options.group_id}-{options.global_ranks_in_group}"
+        _ops.put_backend(holder.boxed(), path, round(options.timeout.total_seconds() * 1000))
+        return holder._get_backend(torch.device(NAME))
+
+    dist.Backend.register_backend(NAME, create, extended_api=True, devices=[NAME])
+    # torch keeps one backend of each type in a group, and instep's is of the custom type.
+    dist.Backend.backend_type_map[NAME] = dist.ProcessGroup.BackendType.UCC
+
+
+def keep_busy(seconds):
+    """Like a long kernel on the current stream."""
+    _ops.keep_busy(float(seconds))
+
+
+def fail_allocation(after):
+    """Lets that many more succeed, and then one fail. None fails with a negative number."""
+    _ops.fail_allocation(after)
+
+
+def do_nothing():
+    """From now on an all-reduce returns at once, which leaves the cost of the call itself."""
+    _ops.do_nothing()
+
+
+def let_aborts_hang():
+    _ops.let_aborts_hang()
+
+
+class Graph:
+    """Captures collectives only."""
+
+    def capture_begin(self):
+        _ops.begin_capture()
+
+    def capture_end(self):
+        self._number = _ops.end_capture()
+
+    def replay(self):
+        _ops.replay(self._number)
+
+
+# The rest is what torch asks of a device's module.
+
+times_restored = 0
+"""Counts calls of set_rng_state(). Draws come from the CPU's generator."""
+
+
+def get_rng_state(device=None):
+    return torch.get_rng_state()
+
+
+def set_rng_state(state, device=None):
+    global times_restored
+    times_restored += 1
+    torch.set_rng_state(state)
+
+
+def manual_seed_all(seed):
+    pass
+
+
+def _is_in_bad_fork():
+    return False
+
+
+def is_available():
+    return True
+
+
+is_initialized = is_available
+
+
+def device_count():
+    return 2
+
+
+def current_device():
+    return _ops.current_device()
+
+
+def get_amp_supported_dtype():
+    return [torch.bfloat16]
+
+
+def Stream(device=NAME, priority=0):
+    return torch.Stream(device, priority=priority)
+
+
+def Event():
+    return torch.Event(NAME)
+
+
+def stream(entered):
+    return entered
+
+
+def synchronize():
+    torch.accelerator.synchronize()
+
+
+set_device = torch.accelerator.set_device_index
+current_stream = torch.accelerator.current_stream
