@@ -14,7 +14,7 @@ PYTHON_BUILD := build/python-$(notdir $(VENV))
 SOURCES := $(shell find CMakeLists.txt include src bindings -type f) pyproject.toml \
 	python/_instep_autoload.py $(shell find python -type d -not -name __pycache__)
 
-.PHONY: demo install test build-cpp test-cpp test-python test-sanitized test-wheel soak lint \
+.PHONY: demo install test build-cpp test-cpp test-python test-gpu test-sanitized test-wheel soak lint \
 	bench-mpi clean
 
 demo: install
@@ -33,6 +33,13 @@ test-cpp: build-cpp
 
 test-python: install $(VENV)/test.stamp
 	$(BIN)/python -m pytest $(ARGS)
+
+# Needs no network: torch, pytest and the build tools are borrowed from $(PYTHON).
+test-gpu: | $(BIN)/python
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	$(PIP) --no-index --no-build-isolation --no-deps -e . -Cbuild-dir=$(PYTHON_BUILD)
+	$(BIN)/python -m pytest -m gpu -rs $(ARGS)
+	$(BIN)/python benchmarks/guard_cost.py --cuda --turns 40
 
 # The Huge tests would take the sanitizers minutes, and gigabytes of shadow memory.
 test-sanitized: $(VENV)/demo.stamp

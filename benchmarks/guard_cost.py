@@ -133,9 +133,8 @@ def main() -> None:
             if name == STEP:
                 print(f"{name}: {plain * 1e3:.2f} ms, and the guard adds {added / plain:.2%}")
             else:
-                print(
-                    f"{name}: {plain / CALLS * 1e6:.2f} µs, and the guard adds {added / CALLS * 1e6:.2f} µs"
-                )
+                plain, added = (each / CALLS * 1e6 for each in (plain, added))
+                print(f"{name}: {plain:.2f} µs, and the guard adds {added:.2f} µs")
 
 
 if __name__ == "__main__":

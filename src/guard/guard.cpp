@@ -41,11 +41,13 @@ class JobGuard final : public Guard {
                                           hash_with(members, ++groups_with_[members]));
   }
 
-  Ticket begin(const std::shared_ptr<GuardedGroup>& group, GuardedCall call) override {
+  Ticket begin(const std::shared_ptr<GuardedGroup>& group, GuardedCall&& call) override {
     if (context_.has_failed()) check();
     context_.job.process_state().board().note_call(call.summary, group->name());
     // Even during a dispute, whose message may be waiting for this very call.
     Ticket ticket = ledger_.open(std::make_shared<PendingCall>(group, std::move(call)));
+    // A backend like Gloo costs far more than a packet, and its result would wait for the notice.
+    if (ledger_.has_unsent() && ticket->call.on_host) ledger_.exchange();
     if (ledger_.has_unsent()) watcher_.wake();
     check();
     return ticket;

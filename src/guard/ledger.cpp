@@ -59,17 +59,17 @@ Ledger::Ticket Ledger::open(Ticket call) {
     return call;
   }
   const std::span<const int> peers = call->peers();
-  Notice notice = call->notice;
   for (const int rank : peers) {
-    notice.sends = call->sends(rank);
-    notice.expects = call->expects(rank);
-    send(call->group->job_rank(rank), notice);
+    call->notice.sends = call->sends(rank);
+    call->notice.expects = call->expects(rank);
+    send(call->group->job_rank(rank), call->notice);
   }
 
   unagreed_.fetch_add(1, std::memory_order_relaxed);
   Row& row = lane.row(++lane.made);
   row.own = call;
   call->heard = std::move(row.early);
+  call->heard.reserve(peers.size());
   for (const Notice& theirs : call->heard) compare(call, theirs, lane.made);
   settle(call->notice.lane, lane);
   for (const int rank : peers) {
@@ -153,12 +153,14 @@ void Ledger::refuse(const Ticket& call) {
   lanes_[call->notice.lane].refused = call;
 }
 
-std::pair<std::uint64_t, bool> Ledger::track(const Ticket& call, std::shared_ptr<Tracker> tracker,
+std::pair<std::uint64_t, bool> Ledger::track(const Ticket& call,
+                                             const std::shared_ptr<Tracker>& tracker,
                                              std::uint64_t stream) {
   const std::scoped_lock lock(mutex_);
-  call->tracker.swap(tracker);
+  const bool is_first = !call->tracker;
+  if (call->tracker != tracker) call->tracker = tracker;
   call->holds_up = stream;
-  return {++positions_, tracker == nullptr};
+  return {++positions_, is_first};
 }
 
 void Ledger::exchange() {

@@ -20,7 +20,7 @@ class Ledger {
   Ticket open(Ticket call);
   void refuse(const Ticket& call);
   /// Returns a new position among this rank's calls, and whether the call had no tracker yet.
-  std::pair<std::uint64_t, bool> track(const Ticket& call, std::shared_ptr<Tracker> tracker,
+  std::pair<std::uint64_t, bool> track(const Ticket& call, const std::shared_ptr<Tracker>& tracker,
                                        std::uint64_t stream);
 
   /// Sends and reads all that it can.

@@ -56,7 +56,7 @@ std::uint64_t lane_of(const GuardedGroup& group, const GuardedCall& call, int fr
                    call.on_host ? static_cast<std::uint64_t>(call.summary.tag) : 0);
 }
 
-PendingCall::PendingCall(std::shared_ptr<GuardedGroup> its_group, GuardedCall made)
+PendingCall::PendingCall(std::shared_ptr<GuardedGroup> its_group, GuardedCall&& made)
     : group(std::move(its_group)), call(std::move(made)) {
   const int me = group->me().rank;
   const int other = call.summary.root;

@@ -44,7 +44,7 @@ std::uint64_t lane_of(const GuardedGroup& group, const GuardedCall& call, int fr
 
 /// A call of this rank's, from its launch until it has both finished and been found alike.
 struct PendingCall {
-  PendingCall(std::shared_ptr<GuardedGroup> its_group, GuardedCall made);
+  PendingCall(std::shared_ptr<GuardedGroup> its_group, GuardedCall&& made);
 
   [[nodiscard]] bool is_message() const { return detail::is_message(call.summary.operation); }
   [[nodiscard]] bool is_from_any() const { return is_message() && call.summary.root == any_source; }
@@ -66,7 +66,7 @@ struct PendingCall {
 
   const std::shared_ptr<GuardedGroup> group;
   const GuardedCall call;
-  Notice notice;  ///< Without the sizes, which differ by reader. Constant once it has been sent.
+  Notice notice;  ///< Constant once it has been sent. Its sizes are those for the last reader.
   std::atomic<bool> agreed{false};
   std::atomic<bool> refused{false};
   std::atomic<int> unseen_waiter{0};  ///< A thread id. Relaxed throughout: it is only a hint.

@@ -10,6 +10,9 @@ namespace {
 
 /// While calls are being made, their notices go to other hosts in packets this far apart.
 constexpr std::chrono::milliseconds between_packets{1};
+/// A thread that makes many calls in one tick drops the finished ones itself, while their memory
+/// is still in its cache.
+constexpr std::size_t calls_between_prunings = 32;
 /// A rank may finish its part of a call and be gone a moment before the others finish theirs.
 constexpr std::chrono::milliseconds patience_after_death{700};
 
@@ -88,7 +91,15 @@ void Watcher::add(const Guard::Ticket& call, std::shared_ptr<Tracker> tracker,
                   std::uint64_t stream) {
   const auto [position, is_first] = context_.ledger.track(call, tracker, stream);
   const std::scoped_lock lock(mutex_);
+  if (!added_.empty() && added_.back().call == call && added_.back().tracker == tracker &&
+      added_.back().stream == 0) {  // Awaited at once, as most are. The stream's entry serves.
+    added_.back().stream = stream;
+    added_.back().position = position;
+    return;
+  }
   added_.push_back({call, std::move(tracker), stream, position, is_first});
+  if (added_.size() % calls_between_prunings != 0) return;
+  added_.erase(added_.begin(), std::ranges::find_if_not(added_, &Entry::is_over));
 }
 
 bool Watcher::stop() {

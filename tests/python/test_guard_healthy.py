@@ -281,6 +281,31 @@ def test_what_gloo_allows_in_messages_stays_allowed(hosts):
     assert run(job, 3, backend="gloo", env=GUARD, hosts=hosts)[0] == [1, 2]
 
 
+def test_a_receive_on_gloo_may_stay_open_past_the_timeout():
+    def job():
+        group = dist.new_group(timeout=timedelta(seconds=0.5))
+        dist.barrier()
+        if dist.get_rank() == 0:
+            work = dist.irecv(value := torch.zeros(1), 1, group)
+        time.sleep(1)
+        dist.barrier()
+        dist.send(value := torch.ones(1), 0, group) if dist.get_rank() else work.wait()
+        return value.item()
+
+    assert run(job, 2, backend="gloo", env=GUARD) == [1, 1]
+
+
+def test_a_timeout_that_torch_extends_is_extended():
+    def job():
+        group = dist.new_group(timeout=timedelta(seconds=0.2))
+        dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=30))
+        time.sleep(0.8 * dist.get_rank())
+        dist.all_reduce(value := ones(), group=group)
+        return value[0].item()
+
+    assert on_standin(job) == [2, 2]
+
+
 def test_a_waits_own_timeout_on_gloo_ends_nothing():
     def job():
         store = _get_default_store()

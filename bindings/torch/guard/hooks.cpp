@@ -94,6 +94,10 @@ void add_group(const ProcessGroup& group, std::string name,
   });
 }
 
+void extend_timeouts(std::int64_t milliseconds) {
+  with_job([&](const auto& job) { job->extend_timeouts(Timeout(milliseconds)); });
+}
+
 thread_local detail::Guard::Reading synchronizing;
 
 void begin_synchronize() {
@@ -154,6 +158,7 @@ TORCH_LIBRARY(instep_guard, library) {
   library.def("start", start);
   library.def("stop", GuardedJob::stop);
   library.def("add_group", add_group);
+  library.def("extend_timeouts", extend_timeouts);
   library.def("begin_synchronize", begin_synchronize);
   library.def("end_synchronize", end_synchronize);
   library.def("begin_coalescing", begin_coalescing);

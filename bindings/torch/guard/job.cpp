@@ -100,12 +100,18 @@ std::optional<Route> GuardedJob::route(c10d::ProcessGroup& group, c10::DeviceTyp
   Carrier& carrier = entry->second;
   if (carrier.is_own) return std::nullopt;
   carrier.read_timeout();
+  const bool is_extended = !carrier.on_host && carrier.timeout != no_timeout;
   return Route{.group = known.guarded,
                .ranks = known.ranks,
                .on_host = carrier.on_host,
                .is_first = is_collective && !std::exchange(carrier.has_connected, true),
-               .timeout = carrier.timeout,
+               .timeout = carrier.timeout + (is_extended ? extension_ : Timeout()),
                .batch = carrier.on_host ? nullptr : known.batch};
+}
+
+void GuardedJob::extend_timeouts(Timeout extension) {
+  const std::scoped_lock lock(mutex_);
+  extension_ += extension;
 }
 
 std::shared_ptr<Batch> GuardedJob::exchange_batch(const ProcessGroup& group,

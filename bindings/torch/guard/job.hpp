@@ -9,7 +9,7 @@ namespace instep::adapter {
 /// Calls that a device's backend launches as one.
 struct Batch {
   std::shared_ptr<DeviceTracker> tracker;
-  std::vector<detail::Guard::Ticket> calls = {};
+  c10::SmallVector<detail::Guard::Ticket, 1> calls = {};
 };
 
 /// How a call of one group and one kind of device is guarded.
@@ -37,6 +37,8 @@ class GuardedJob {
   void add_group(const ProcessGroup& group, std::string name, std::vector<int> job_ranks);
   /// Empty for instep's own backend, and for a group that torch's list does not hold.
   std::optional<Route> route(c10d::ProcessGroup& group, c10::DeviceType device, bool is_collective);
+  /// Gives the devices' calls more time, for good: when torch takes it back is not known.
+  void extend_timeouts(Timeout extension);
   /// Returns the group's earlier batch.
   std::shared_ptr<Batch> exchange_batch(const ProcessGroup& group, std::shared_ptr<Batch> batch);
 
@@ -67,6 +69,7 @@ class GuardedJob {
 
   std::mutex mutex_;
   std::unordered_map<const c10d::ProcessGroup*, Known> groups_;
+  Timeout extension_{};
   std::unique_ptr<detail::Guard> guard_;  // Last, since its end awaits abort_backends().
 };
 

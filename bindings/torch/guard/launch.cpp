@@ -22,13 +22,13 @@ class Launch {
     bool is_synchronous;
   };
 
-  void on_host(const Route& route, detail::GuardedCall request, const Manner& manner) {
+  void on_host(const Route& route, detail::GuardedCall&& request, const Manner& manner) {
     const auto call = guard_.begin(route.group, std::move(request));
     const auto tracker = std::make_shared<HostTracker>();
     auto unless_launched = c10::make_scope_exit([&] { tracker->end(); });
     {
       const HostTracker::Inside inside(*tracker);
-      guard_.watch(call, tracker, 0);
+      if (!manner.is_message) guard_.watch(call, tracker, 0);  // See HostWork::await_backend().
       // Across hosts both of two ranks that disagree may launch, and Gloo then ends the process.
       if (manner.is_synchronous && (manner.is_barrier || detail::Guard::spans_hosts(call))) {
         await_peers(call);
@@ -45,7 +45,7 @@ class Launch {
     guard_.check();  // The watcher may have ended the calls in flight before it knew of this one.
   }
 
-  void on_device(const Route& route, detail::GuardedCall request, c10::Device device,
+  void on_device(const Route& route, detail::GuardedCall&& request, c10::Device device,
                  const Manner& manner) {
     const c10::Stream stream = current_stream(device);
     request.stream = stream.hash();

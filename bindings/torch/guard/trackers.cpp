@@ -46,9 +46,10 @@ void Devices::drop_later(WorkHandle work) {
 }
 
 void Devices::drop_now() {
-  if (!has_work_to_drop_.exchange(false, std::memory_order_relaxed)) return;
+  if (!has_work_to_drop_.load(std::memory_order_relaxed)) return;
   std::vector<WorkHandle> dropped;
   const std::scoped_lock lock(mutex_);  // Released before they are.
+  has_work_to_drop_.store(false, std::memory_order_relaxed);
   dropped.swap(to_drop_);
 }
 

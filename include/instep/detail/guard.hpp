@@ -71,7 +71,7 @@ class Guard {
 
   /// Tells the peers of a call that is about to be launched, without waiting for them. Throws if it
   /// disagrees with one that they have told of.
-  virtual Ticket begin(const std::shared_ptr<GuardedGroup>& group, GuardedCall call) = 0;
+  virtual Ticket begin(const std::shared_ptr<GuardedGroup>& group, GuardedCall&& call) = 0;
   /// The backend has refused the call. If the next one is the same, it counts as a second try.
   virtual void refuse(const Ticket& call) = 0;
   /// From now on the call's peers must live and be in time. Later work on `stream`, unless that is

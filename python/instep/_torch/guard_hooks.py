@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -67,6 +68,7 @@ def install() -> None:
     """Once the adapter is loaded."""
     _wrap(dist.ProcessGroup, "_start_coalescing", _start_coalescing)
     _wrap(dist.ProcessGroup, "_end_coalescing", _end_coalescing)
+    _wrap(c10d, "_add_ephemeral_timeout_for_all_pgs", _extend_timeouts)
     for owner in (torch.accelerator, torch.cuda, torch.cuda.Stream, torch.cuda.Event):
         _wrap(owner, "synchronize", _synchronize)
     for module, name in (
@@ -103,6 +105,11 @@ def _end_coalescing(end: Callable[..., Any], group: Any, *args: Any, **kwargs: A
     finally:
         guarded = _ops.end_coalescing(group.boxed(), None if work is None else work.boxed())
     return None if guarded is None else dist.Work.unbox(guarded)
+
+
+def _extend_timeouts(extend: Callable[[timedelta], None], timeout: timedelta) -> None:
+    extend(timeout)
+    _ops.extend_timeouts(round(timeout.total_seconds() * 1000))
 
 
 def _synchronize(synchronize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
