@@ -1,5 +1,6 @@
 """What the guard says of faults on a device. The last rank is the one at fault."""
 
+import inspect
 import os
 import signal
 import threading
@@ -163,6 +164,9 @@ def test_a_batch_fewer_before_one_of_insteps_own_calls():
 
 @pytest.mark.parametrize("how", ["subgroup", "split"])
 def test_a_fault_in_a_smaller_group_reaches_the_whole_job(how):
+    if how == "split" and "accelerator" not in inspect.getsource(dist.split_group):
+        pytest.skip("this torch splits groups on CUDA alone")
+
     def job(odd):
         if how == "split":
             dist.group.WORLD.bound_device_id = torch.device("standin:0")

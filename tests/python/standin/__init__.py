@@ -53,7 +53,11 @@ def load(folder):
 
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=[NAME])
     # torch keeps one backend of each type in a group, and instep's is of the custom type.
-    dist.Backend.backend_type_map[NAME] = dist.ProcessGroup.BackendType.UCC
+    own_type = dist.Backend.backend_type_map[NAME] = dist.ProcessGroup.BackendType.UCC
+    register = dist.ProcessGroup._register_backend  # Older torch ignores that table here.
+    dist.ProcessGroup._register_backend = lambda group, device, kind, backend: register(
+        group, device, own_type if backend.name() == NAME else kind, backend
+    )
 
 
 def keep_busy(seconds):
@@ -105,6 +109,10 @@ def set_rng_state(state, device=None):
 
 
 def manual_seed_all(seed):
+    pass
+
+
+def _lazy_init():
     pass
 
 
