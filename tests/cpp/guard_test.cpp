@@ -52,6 +52,7 @@ class GuardedRank {
   }
 
   /// On stream 1. Unless it `finishes` at once, it lasts until the abort.
+  // NOLINTNEXTLINE(modernize-use-nodiscard): only a call that is awaited needs its ticket.
   Guard::Ticket launch(const std::shared_ptr<detail::GuardedGroup>& group, detail::GuardedCall made,
                        bool finishes) const {
     Guard::Ticket ticket = guard_->begin(group, std::move(made));

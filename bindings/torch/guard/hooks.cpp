@@ -1,5 +1,7 @@
 // Where the guard enters torch: kernels on the dispatcher's BackendSelect key, which every call
 // passes on its way to a backend, and operators for what only Python sees.
+#include <c10/core/DispatchKeySet.h>
+// The operators' headers use that one without including it.
 #include <ATen/ops/_local_scalar_dense_ops.h>
 #include <ATen/ops/copy_ops.h>
 #include <ATen/ops/nonzero_ops.h>

@@ -10,7 +10,7 @@
 namespace instep::adapter {
 
 using WorkHandle = c10::intrusive_ptr<c10d::Work>;
-using Future = c10::ivalue::Future;
+using c10::ivalue::Future;
 
 inline c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);

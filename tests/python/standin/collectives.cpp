@@ -219,8 +219,9 @@ class Collectives final : public c10d::Backend {
   using Blocks = std::vector<Memory>;
 
   [[nodiscard]] Blocks each_gets(const Memory& data) const {
-    return Blocks(size_, data);
-  }  // NOLINT
+    Blocks blocks(size_, data);
+    return blocks;
+  }
   [[nodiscard]] Blocks cut(const Memory& whole) const {
     Blocks blocks;
     const std::size_t each = whole.bytes.size() / size_;

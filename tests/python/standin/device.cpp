@@ -183,8 +183,9 @@ Block new_block(std::size_t bytes) {
 class Heap final : public c10::Allocator {
  public:
   c10::DataPtr allocate(std::size_t bytes) override {
-    TORCH_CHECK_WITH(OutOfMemoryError, allocations_left < 0 || allocations_left-- != 0,
-                     "the stand-in is out of memory");
+    if (allocations_left >= 0) {
+      TORCH_CHECK_WITH(OutOfMemoryError, allocations_left-- != 0, "the stand-in is out of memory");
+    }
     auto* const block = new Block(new_block(bytes));
     return {block->get(), block, [](void* owner) { delete static_cast<Block*>(owner); },
             Runtime().getDevice()};
@@ -265,7 +266,7 @@ const at::Tensor& set_size(const at::Tensor& tensor, at::IntArrayRef sizes, Form
       at::detail::computeStorageNbytes(sizes, tensor.strides(), tensor.itemsize(),
                                        static_cast<std::size_t>(tensor.storage_offset()));
   if (needed > tensor.storage().nbytes()) reallocate(tensor.storage(), needed);
-  return tensor;
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): resize_'s signature.
 }
 
 at::Tensor resize_and_copy(const at::Tensor& from, const at::Tensor& to) {
