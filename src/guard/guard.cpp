@@ -8,6 +8,8 @@ namespace {
 
 /// A backend fails when a peer dies or gives up, and word of that may take this long.
 constexpr std::chrono::milliseconds patience_for_cause{1000};
+/// For notices that are on their way from other hosts.
+constexpr std::chrono::milliseconds patience_of_a_root{300};
 /// For peers to take the notices that a leaving rank still has for them.
 constexpr std::chrono::milliseconds patience_at_close{2000};
 
@@ -107,6 +109,7 @@ class JobGuard final : public Guard {
 
   void end_read() override {
     await_finished_calls();
+    await_peers_of_roots();
     check();  // An abort lets the read return, with whatever the memory held.
   }
 
@@ -153,11 +156,23 @@ class JobGuard final : public Guard {
   void await_finished_calls() {
     for (bool waited = true; waited && ledger_.has_unagreed() && !is_closed();) {
       waited = false;
-      for (const auto& [call, tracker] : ledger_.first_of_each_lane()) {
+      for (const auto& [call, tracker] : ledger_.first_of_each_lane(true)) {
         if (!tracker->finished()) continue;
         await_agreement(call, [&call = call] { return call->is_refused(); });
         waited = true;
       }
+    }
+  }
+
+  /// A root that should have been a receiver reads its own values. Only a peer's notice shows that,
+  /// but a backend may buffer a root's data while its peers are busy, so the wait is a short one.
+  void await_peers_of_roots() {
+    if (!ledger_.has_unagreed() || is_closed()) return;
+    const Instant end = Instant::clock::now() + patience_of_a_root;
+    for (const auto& [call, tracker] : ledger_.first_of_each_lane(false)) {
+      if (call->is_message() || !spans_hosts(call) || !tracker->finished()) continue;
+      if (call->was_awaited.exchange(true, std::memory_order_relaxed)) continue;
+      await_agreement(call, [&] { return Instant::clock::now() > end; });
     }
   }
 

@@ -7,8 +7,8 @@
 namespace instep::detail {
 namespace {
 
-bool feeds_a_device(const Guard::Ticket& call) {
-  return call && call->tracker && !call->is_refused() && !call->call.on_host && call->receives();
+bool is_on_a_device(const Guard::Ticket& call) {
+  return call && call->tracker && !call->is_refused() && !call->call.on_host;
 }
 
 }  // namespace
@@ -227,7 +227,7 @@ Ledger::Ticket Ledger::first_holding_up(std::uint64_t stream) {
   Ticket first;
   for (const auto& [key, lane] : lanes_) {
     const auto row = std::ranges::find_if(lane.rows, [&](const Row& each) {
-      return feeds_a_device(each.own) && each.own->holds_up == stream;
+      return is_on_a_device(each.own) && each.own->receives() && each.own->holds_up == stream;
     });
     if (row == lane.rows.end()) continue;
     if (!first || row->own->notice.position < first->notice.position) first = row->own;
@@ -235,11 +235,14 @@ Ledger::Ticket Ledger::first_holding_up(std::uint64_t stream) {
   return first;
 }
 
-std::vector<std::pair<Ledger::Ticket, std::shared_ptr<Tracker>>> Ledger::first_of_each_lane() {
+std::vector<std::pair<Ledger::Ticket, std::shared_ptr<Tracker>>> Ledger::first_of_each_lane(
+    bool receives) {
   const std::scoped_lock lock(mutex_);
   std::vector<std::pair<Ticket, std::shared_ptr<Tracker>>> firsts;
   for (const auto& [key, lane] : lanes_) {
-    const auto row = std::ranges::find_if(lane.rows, feeds_a_device, &Row::own);
+    const auto row = std::ranges::find_if(lane.rows, [&](const Row& each) {
+      return is_on_a_device(each.own) && each.own->receives() == receives;
+    });
     if (row != lane.rows.end()) firsts.emplace_back(row->own, row->own->tracker);
   }
   return firsts;

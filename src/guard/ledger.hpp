@@ -39,9 +39,10 @@ class Ledger {
   bool has_said_farewell(int job_rank);
   bool has_unsent_for(int job_rank);
 
-  /// These two consider the calls that a device receives data in, and that are not yet agreed.
+  /// Of the calls that a device receives data in, and that are not yet agreed.
   Ticket first_holding_up(std::uint64_t stream);
-  std::vector<std::pair<Ticket, std::shared_ptr<Tracker>>> first_of_each_lane();
+  /// Of the same calls, or else of those in which it only sends.
+  std::vector<std::pair<Ticket, std::shared_ptr<Tracker>>> first_of_each_lane(bool receives);
 
  private:
   /// One call of a lane, until all have made it alike.

@@ -69,7 +69,8 @@ struct PendingCall {
   Notice notice;  ///< Constant once it has been sent. Its sizes are those for the last reader.
   std::atomic<bool> agreed{false};
   std::atomic<bool> refused{false};
-  std::atomic<int> unseen_waiter{0};  ///< A thread id. Relaxed throughout: it is only a hint.
+  std::atomic<int> unseen_waiter{0};     ///< A thread id. Relaxed throughout: it is only a hint.
+  std::atomic<bool> was_awaited{false};  ///< By a read. Relaxed: it only spares a second wait.
 
   // The ledger's lock guards these.
   std::vector<Notice> heard;

@@ -143,6 +143,34 @@ TEST_P(GuardTest, AFinishedCallIsNotReadUntilEveryRankHasVouchedForIt) {
   });
 }
 
+TEST(Guard, RootsOnSeveralHostsThatDisagreeDoNotReadTheirOwnValues) {
+  std::latch all_are_ready(3);
+  run_ranks(dealt(3, 3), [&](Group& job) {
+    const GuardedRank rank(job);
+    all_are_ready.arrive_and_wait();
+    const auto error = thrown_by<MismatchError>([&] {
+      rank.launch(rank.world, GuardedRank::call(Operation::broadcast, 4, job.rank() / 2 * 2), true);
+      rank->end_read();
+    });
+    EXPECT_THAT(error.ranks(), ElementsAre(2));
+  });
+}
+
+TEST_P(GuardTest, ARootWhoseDataWasBufferedReadsBeforeItsPeersCall) {
+  std::latch root_has_read(1);
+  run_ranks(dealt(3, GetParam()), [&](Group& job) {
+    const GuardedRank rank(job);
+    if (job.rank() != 0) root_has_read.wait();
+    const auto call = rank.launch(rank.world, GuardedRank::call(Operation::broadcast, 4), true);
+    rank->end_read();
+    if (job.rank() == 0) {
+      EXPECT_FALSE(Guard::is_agreed(call));
+      root_has_read.count_down();
+    }
+    rank->await_agreement(call, [] { return false; });
+  });
+}
+
 TEST_P(GuardTest, ARankThatLeavesWithACallUnfinishedIsLost) {
   run_ranks(dealt(3, GetParam()), [](Group& job) {
     const GuardedRank rank(job);
