@@ -1,6 +1,7 @@
 """Every workflow with its progress bar showing, on a pseudo-terminal that two ranks share."""
 
 import contextlib
+import io
 import multiprocessing
 import os
 import re
@@ -156,6 +157,20 @@ def test_a_line_from_any_rank_stands_alone():
     bars = [line for line in screen if line.startswith("predict:") and line.endswith("]")]
     assert len(bars) > 1
     assert sorted(set(screen) - set(bars)) == [f"saw {sample}" for sample in range(4)]
+
+
+def test_a_line_may_come_after_any_write_of_the_bar():
+    class Interrupted(io.TextIOWrapper):
+        def write(self, text):
+            return super().write(f"{text}line\n" if "predict" in text else text)
+
+    def job():
+        sys.stderr = Interrupted(sys.stderr.buffer, line_buffering=True)
+        predict(None)
+
+    _, screen = on_a_terminal(job)
+    bars = [line for line in screen if line.startswith("predict:") and line.endswith("]")]
+    assert screen.count("line") == len(bars) > 0
 
 
 def test_a_bar_outlasts_any_number_of_other_counters():

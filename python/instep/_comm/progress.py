@@ -4,7 +4,8 @@ import contextlib
 import os
 import sys
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -23,12 +24,14 @@ class _Bar(tqdm):  # type: ignore[misc]
 
     monitor_interval = 0  # That thread would outlive the bar, and delay the report of a deadlock.
 
-    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
-        shown = super().display(msg, pos)
-        if msg is None and not self.pos:
-            self.fp.write(_FILL_THE_LINE)
-            self.fp.flush()
-        return shown
+    def status_printer(self, file: TextIO) -> Callable[[str], None]:
+        def show(text: str) -> None:
+            fill = _FILL_THE_LINE if text and not self.pos else ""
+            # One write, since another rank's line could come between two.
+            file.write(f"\r{text:<{self.ncols}}{fill}")
+            file.flush()
+
+        return show
 
 
 _Bar.set_lock(threading.RLock())  # tqdm's default would fix multiprocessing's start method.
