@@ -31,7 +31,7 @@ endfunction()
 
 set(below "")
 foreach(layer os kernels call diagnosis monitor host cluster group bootstrap guard coordination
-              rows data active federated)
+              rows data training active federated)
   add_layer(${layer} "${below}")
   set(below ${layer})
 endforeach()

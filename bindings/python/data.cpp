@@ -2,23 +2,17 @@
 #include "binding.hpp"
 #include "data/assembly.hpp"
 #include "data/sample_order.hpp"
-#include "instep/shard.hpp"
 
 namespace instep::python {
 namespace {
 
 using detail::Assembly;
 
-template <class Compute>
-py::bytearray indices_from(Compute compute) {
-  const std::vector<std::int64_t> indices = without_gil(compute);
-  return {reinterpret_cast<const char*>(indices.data()), std::span(indices).size_bytes()};
-}
-
 template <auto Function>
 py::bytearray from_tensor(py::handle tensor, int size) {
   const ConstView view(tensor);
-  return indices_from([&] { return Function(view.as<std::int64_t>(), size); });
+  const auto indices = without_gil([&] { return Function(view.as<std::int64_t>(), size); });
+  return {reinterpret_cast<const char*>(indices.data()), std::span(indices).size_bytes()};
 }
 
 void bind_assembly(const py::module_& module) {
@@ -42,11 +36,10 @@ void bind_assembly(const py::module_& module) {
 }  // namespace
 
 void bind_data(py::module_& module) {
-  module.def("shard", [](std::int64_t count, int rank, int size) {
-    return indices_from([&] { return shard(count, rank, size); });
-  });
-  module.def("shuffled", [](std::size_t count, std::uint64_t seed, std::uint64_t epoch) {
-    return indices_from([&] { return detail::shuffled(count, seed, epoch); });
+  module.def("even_share", detail::even_share);
+  module.def("shuffle", [](py::handle order, std::uint64_t seed, std::uint64_t epoch) {
+    const View view(order);
+    without_gil([&, indices = view.as<std::int64_t>()] { detail::shuffle(indices, seed, epoch); });
   });
   module.def("ranks_by_key", from_tensor<detail::ranks_by_key>);
   module.def("interleaved", from_tensor<detail::interleaved>);

@@ -182,6 +182,7 @@ PYBIND11_MODULE(_core, module) {
   bind_coordination(module);
   bind_rows(module);
   bind_data(module);
+  bind_training(module);
   bind_active(module);
   bind_federated(module);
 }

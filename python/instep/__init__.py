@@ -18,6 +18,7 @@ from instep._job.spawn import spawn
 from instep._predict.assemble import assemble
 from instep._predict.predict import predict
 from instep._step.global_step import global_step
+from instep._step.steps import Steps
 from instep._support.errors import (
     DeadlockError,
     Error,
@@ -36,6 +37,7 @@ __all__ = [
     "PeerLostError",
     "RemoteError",
     "ShardSampler",
+    "Steps",
     "TimeoutError",
     "active",
     "all_gather",

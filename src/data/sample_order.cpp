@@ -32,22 +32,21 @@ class Random {
   std::uint64_t state_;
 };
 
-std::vector<std::int64_t> numbers_below(std::size_t count) {
-  std::vector<std::int64_t> numbers(count);
-  std::iota(numbers.begin(), numbers.end(), 0);
-  return numbers;
-}
-
 }  // namespace
 
-std::vector<std::int64_t> shuffled(std::size_t count, std::uint64_t seed, std::uint64_t epoch) {
+std::pair<std::int64_t, std::int64_t> even_share(std::int64_t count, int rank, int size) {
+  const auto start_of = [&](std::int64_t of) {
+    return (of * (count / size)) + std::min(of, count % size);
+  };
+  return {start_of(rank), start_of(rank + 1)};
+}
+
+void shuffle(std::span<std::int64_t> order, std::uint64_t seed, std::uint64_t epoch) {
   // Mixed twice, so that seed 1 at epoch 0 has nothing in common with seed 0 at epoch 1.
   Random random(Random(Random(seed).next() + epoch).next());
-  std::vector<std::int64_t> order = numbers_below(count);
-  for (std::size_t left = count; left > 1; --left) {
+  for (std::size_t left = order.size(); left > 1; --left) {
     std::swap(order[left - 1], order[random.below(left)]);
   }
-  return order;
 }
 
 std::vector<std::int64_t> ranks_by_key(std::span<const std::int64_t> keys, int size) {
@@ -81,7 +80,8 @@ std::vector<std::int64_t> interleaved(std::span<const std::int64_t> ranks, int s
     const auto at = static_cast<std::size_t>(rank);
     return (seen[at]++ + 0.5) / shares[at];
   });
-  std::vector<std::int64_t> order = numbers_below(ranks.size());
+  std::vector<std::int64_t> order(ranks.size());
+  std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::int64_t index) {
     return std::pair(progress[static_cast<std::size_t>(index)], index);
   });

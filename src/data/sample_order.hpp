@@ -3,12 +3,16 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace instep::detail {
 
-/// A permutation of the numbers below `count`, the same with every compiler and library.
-std::vector<std::int64_t> shuffled(std::size_t count, std::uint64_t seed, std::uint64_t epoch);
+/// Where a rank's consecutive run of `count` items begins and ends. The longer runs come first.
+std::pair<std::int64_t, std::int64_t> even_share(std::int64_t count, int rank, int size);
+
+/// Permutes `order`, in the same way with every compiler and library.
+void shuffle(std::span<std::int64_t> order, std::uint64_t seed, std::uint64_t epoch);
 
 /// The rank that `shard` gives each index of `keys`. A key's rank does not depend on their order.
 std::vector<std::int64_t> ranks_by_key(std::span<const std::int64_t> keys, int size);

@@ -1,6 +1,5 @@
 #include "instep/shard.hpp"
 
-#include <algorithm>
 #include <numeric>
 #include <stdexcept>
 #include <string>
@@ -22,10 +21,9 @@ void require_member(int rank, int size) {
 std::vector<std::int64_t> shard(std::int64_t count, int rank, int size) {
   require_member(rank, size);
   if (count < 0) throw std::invalid_argument("shard: the count is " + std::to_string(count));
-  const std::int64_t shortest = count / size;
-  const std::int64_t longer = count % size;
-  std::vector<std::int64_t> share(static_cast<std::size_t>(shortest + (rank < longer ? 1 : 0)));
-  std::iota(share.begin(), share.end(), (rank * shortest) + std::min<std::int64_t>(rank, longer));
+  const auto [first, end] = detail::even_share(count, rank, size);
+  std::vector<std::int64_t> share(static_cast<std::size_t>(end - first));
+  std::iota(share.begin(), share.end(), first);
   return share;
 }
 

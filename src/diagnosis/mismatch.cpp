@@ -83,7 +83,17 @@ std::string hint_for(const std::vector<Cohort>& cohorts) {
     if (training.size() > others.size()) return "\n" + fewer_batches(others);
     return "\n" + lone + ". Or " + fewer_batches(others);
   }
-  return resting.empty() || working.empty() ? "" : "\n" + fewer_batches(resting);
+  std::string hint = resting.empty() || working.empty() ? "" : "\n" + fewer_batches(resting);
+  const auto is_broadcast = [](const CallDescription& a) {
+    return a.operation == Operation::broadcast && a.label.empty();
+  };
+  if (const auto broadcasting = ranks_where(cohorts, is_broadcast);
+      !broadcasting.empty() && broadcasting.size() < others.size()) {
+    hint += "\nif " + rank_list(broadcasting) +
+            " called a DDP model there: that broadcasts its buffers. To evaluate on some ranks "
+            "only, call model.module, or use instep.predict.";
+  }
+  return hint;
 }
 
 /// Adds a line for each of the first blocks whose two ends disagree, and returns their senders.

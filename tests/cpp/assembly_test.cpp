@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "data/sample_order.hpp"
+#include "shuffled.hpp"
 
 namespace instep::test {
 namespace {
@@ -65,7 +65,7 @@ TEST(Assembly, NeverHoldsAllRanksWhateverTheOrder) {
     const std::size_t ranks = 1 + (seed % 5);
     Assembly assembly = with_volumes(ranks, volumes, size);
     std::vector<std::deque<std::int64_t>> queues(ranks);
-    for (std::size_t at = 0; const auto piece : detail::shuffled(volumes * size, seed, 0)) {
+    for (std::size_t at = 0; const auto piece : test::shuffled(volumes * size, seed, 0)) {
       queues[at * at % ranks].push_back(piece);
       ++at;
     }

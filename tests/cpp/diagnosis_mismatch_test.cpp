@@ -124,6 +124,14 @@ TEST(Mismatch, HintsAtFewerBatchesOrAtALoneBackward) {
               EndsWith("a.py:1"));
 }
 
+TEST(Mismatch, HintsAtDdpsBuffersIfOnlySomeRanksBroadcast) {
+  const Made buffers{broadcast_call(floats(4), 0, {})};
+  EXPECT_THAT(mismatch_of({buffers, Made{barrier()}}).message,
+              HasSubstr("\nif rank 0 called a DDP model there"));
+  EXPECT_THAT(mismatch_of({buffers, Made{broadcast_call(floats(4), 1, {})}}).message,
+              EndsWith("a.py:1"));
+}
+
 TEST(Mismatch, BlamesTheSenderOfABlockThatIsNotExpected) {
   const Failure failure = mismatch_of(
       {Made{exchange({1, 2, 3}, {1, 4, 5})}, std::nullopt, Made{exchange({6, 9, 1}, {3, 9, 1})}});

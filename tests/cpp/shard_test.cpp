@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "data/sample_order.hpp"
+#include "shuffled.hpp"
 #include "ranks.hpp"
 
 namespace instep::test {
@@ -50,7 +51,7 @@ TEST(Shard, KeepsKeysTogetherAndBalancesByCount) {
 }
 
 TEST(Shard, SharesByKeyDifferByAtMostTheLargestKey) {
-  Indices keys = detail::shuffled(1000, 1, 0);
+  Indices keys = test::shuffled(1000, 1, 0);
   std::map<std::int64_t, std::size_t> counts;
   std::size_t largest = 0;
   for (std::int64_t& key : keys) {
@@ -83,10 +84,10 @@ TEST(Shard, RefusesBadArguments) {
 
 TEST(SampleOrder, ShufflesReachEveryPermutationAboutEquallyOften) {
   std::map<Indices, int> seen;
-  for (std::uint64_t epoch = 0; epoch < 6000; ++epoch) ++seen[detail::shuffled(3, 0, epoch)];
+  for (std::uint64_t epoch = 0; epoch < 6000; ++epoch) ++seen[test::shuffled(3, 0, epoch)];
   EXPECT_EQ(seen.size(), 6);
   for (const auto& [order, times] : seen) EXPECT_NEAR(times, 1000, 120);
-  EXPECT_NE(detail::shuffled(20, 0, 1), detail::shuffled(20, 1, 0));
+  EXPECT_NE(test::shuffled(20, 0, 1), test::shuffled(20, 1, 0));
 }
 
 TEST(SampleOrder, InterleavesRanksInProportion) {

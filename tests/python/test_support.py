@@ -53,11 +53,31 @@ def test_a_seeded_block_draws_from_its_seed_and_leaves_the_generators_alone():
     after = draws()
     before.restore()
     assert after == draws()
-    assert inside == (
+    assert inside[:2] == (
         torch.rand((), generator=torch.Generator().manual_seed(7)).item(),
         random.Random(7).gauss(0, 1),
-        np.random.RandomState(7).normal(),
     )
+    with rng.seeded(7):
+        assert draws() == inside
+
+
+def test_torch_and_numpy_do_not_draw_the_same_bits():
+    with rng.seeded(7):
+        assert torch.randint(1 << 16, (9,)).tolist() != np.random.randint(1 << 16, size=9).tolist()
+
+
+def test_seeds_of_many_places_and_epochs_all_differ():
+    seeds = rng.Seeds(0, "samples")
+    assert len({seeds.at(epoch, at) for epoch in range(30) for at in range(10_000)}) == 300_000
+
+
+@pytest.mark.parametrize("draw", [torch.rand(1).uniform_, random.random, np.random.normal])
+def test_a_mark_notices_a_single_draw(draw):
+    for _ in range(2):  # The second normal value is a spare one.
+        mark = rng.Mark()
+        assert not mark.has_moved()
+        draw()
+        assert mark.has_moved()
 
 
 def test_generators_that_are_left_out_run_on():

@@ -1,14 +1,18 @@
 """Sums, means and extremes of numbers and tensors, in whatever structure."""
 
+import itertools
 import numbers
 import sys
 from typing import Any, TypeVar, cast
 
 import torch
 
+from instep._comm import stand_ins
 from instep._comm.communicator import Communicator
+from instep._comm.row_plan import rank_list
 from instep._job.lookup import Group, communicator_of
 from instep._support import checks
+from instep._support.warn import warn
 from instep._torch import pytree
 from instep._torch.pytree import Path
 
@@ -16,21 +20,27 @@ T = TypeVar("T")
 _NAME = "combine"
 
 
-def combine(value: T, *, op: str = "sum", group: Group = None) -> T:
+def combine(
+    value: T, *, op: str = "sum", differentiable: bool | None = None, group: Group = None
+) -> T:
     """Reduces the ranks' numbers or tensors, on every rank; not in place. Collective.
 
     Args:
         value: A number, tensor or NumPy array, or dicts, lists and tuples of them, with the same
             keys, shapes and dtypes on every rank. None adds nothing, and does not count in a mean.
         op: "sum", "mean", "min" or "max".
+        differentiable: Whether gradients pass through, as they do through `all_gather_rows`: a
+            value gets that of the sum of the ranks' losses, and backward() is collective. If this
+            is left out, they do not, and a value that requires grad gets one warning.
         group: A torch process group; by default all ranks.
 
     Returns:
-        The same structure with the results. Tensors are on their own device, without a graph.
+        The same structure with the results. Tensors are on their own device.
         Integer and bool tensors sum in int64, and their mean is float64.
 
     Raises:
-        TypeError, ValueError: `op` is unknown, or `value` holds something that it cannot reduce.
+        TypeError, ValueError: `op` is unknown, or `value` holds something that it cannot reduce;
+            or, on every rank, a differentiable value requires grad on only some ranks.
         RemoteError: Another rank had such an error, or too little memory. The group stays usable.
         MismatchError: The ranks differ in `op`, or in a key, shape or dtype.
     """
@@ -45,7 +55,8 @@ def combine(value: T, *, op: str = "sum", group: Group = None) -> T:
         if value is not None:
             given, build = pytree.flatten(value)
             outline = {path: _note(leaves, op, path, leaf) for path, leaf in given.items()}
-        return [outline], 0, f"op={op!r}"
+            _warn_of_misuse(leaves, differentiable)
+        return [outline], 0, f"op={op!r}" + ", differentiable=True" * bool(differentiable)
 
     outlines = comm.exchange(_NAME, "all_gather", prepare)
     by_rank = {rank: each for rank, each in enumerate(outlines) if each is not None}
@@ -61,7 +72,67 @@ def combine(value: T, *, op: str = "sum", group: Group = None) -> T:
     results = _reduce_arrays(comm, arrays, leaves, op, len(by_rank)) if arrays else {}
     for path in first.keys() - arrays.keys():
         results[path] = _reduce_numbers([outline[path] for outline in by_rank.values()], op)
+    if differentiable:
+        _carry_gradients(comm, group, op, list(arrays), leaves, results)
     return cast(T, build(results))
+
+
+def _needs_gradient(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.requires_grad and torch.is_grad_enabled()
+
+
+def _warn_of_misuse(leaves: dict[Path, Any], differentiable: bool | None) -> None:
+    live = [leaf for leaf in leaves.values() if _needs_gradient(leaf)]
+    if live and differentiable is None:
+        warn(
+            f"{_NAME}() cuts its result off from the gradient of its value. Pass "
+            "differentiable=True to carry it, or False if none is wanted",
+            once=True,
+        )
+    if differentiable and stand_ins.passes and any(leaf.any() for leaf in live):
+        stand_ins.warn_of(_NAME, "Multiply the value by (weight > 0)")
+
+
+def _carry_gradients(
+    comm: Communicator,
+    group: Group,
+    op: str,
+    paths: list[Path],
+    leaves: dict[Path, Any],
+    results: dict[Path, Any],
+) -> None:
+    live = [path for path in paths if _needs_gradient(leaves.get(path))]
+    everyone = comm.all_gather(_NAME, [_name(path) for path in live])
+    for name in itertools.chain(*everyone):
+        if detached := [rank for rank, names in enumerate(everyone) if name not in names]:
+            raise ValueError(
+                f"{_NAME}() got a {name} that requires grad, but none from {rank_list(detached)}. "
+                "Every rank takes part in backward(), so one without samples passes a sum over "
+                "its model's output sliced [:0]"
+            )
+    if not live:
+        return
+    shares: list[Any] = [1 / comm.size if op == "mean" else 1] * len(live)
+    if op in ("min", "max"):  # Ranks that tie split the gradient, as the elements of amax do.
+        holds = [leaves[path] == results[path] for path in live]
+        ties = combine(holds, group=group)
+        shares = [own / count.clamp(min=1) for own, count in zip(holds, ties, strict=True)]
+    known = [results[path] for path in live], shares, group
+    results.update(zip(live, _Combined.apply(known, *(leaves[path] for path in live)), strict=True))
+
+
+class _Combined(torch.autograd.Function):
+    """One node for all of a call's tensors, so that every rank's backward pass makes one call."""
+
+    @staticmethod
+    def forward(ctx: Any, known: tuple[Any, ...], *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        results, ctx.shares, ctx.group = known
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        sums = combine(gradients, differentiable=True, group=ctx.group)
+        return None, *(total * share for total, share in zip(sums, ctx.shares, strict=True))
 
 
 class _Array:

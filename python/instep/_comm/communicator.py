@@ -59,9 +59,12 @@ class Communicator:
         self.core = core
         self.rank = core.rank
         self.size = core.size
+        self.calls_made = 0
+        """Grows with each of instep's public collectives."""
         self._tags = 0
 
     def agree(self, name: str, **terms: Any) -> Agreement:
+        self.calls_made += 1
         return Agreement(self.core, name, terms)
 
     def differing(self, name: str, value: Any) -> list[int]:
@@ -105,6 +108,7 @@ class Communicator:
 
     def exchange(self, name: str, operation: str, prepare: Prepare) -> list[Any]:
         """Like `move`. A failure in `prepare` is shared, at no extra cost."""
+        self.calls_made += 1
         codec = Codec(keeps_own=operation == "broadcast")
         _core.move_values(self.core, f"{name}()", operation, prepare, codec)
         return codec.values

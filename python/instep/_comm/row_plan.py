@@ -86,13 +86,14 @@ def staged(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
-def require_alike(comm: Communicator, name: str, kinds: dict[int, Any]) -> None:
+def require_alike(comm: Communicator, name: str, kinds: dict[int, Any], hint: str = "") -> None:
     """Ends the group unless the ranks' `kinds`, which every rank knows, are equal."""
     ranks_by_kind: dict[Any, list[int]] = {}
     for rank, kind in kinds.items():
         ranks_by_kind.setdefault(kind, []).append(rank)
     if len(ranks_by_kind) > 1:
         lines = [f"\n  {rank_list(ranks)}: {kind}" for kind, ranks in ranks_by_kind.items()]
+        lines += [f"\n{hint}"] if hint else []
         most = max(ranks_by_kind.values(), key=len)
         comm.mismatch(f"ranks disagree in {name}(){''.join(lines)}", sorted({*kinds} - {*most}))
 

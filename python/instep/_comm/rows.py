@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from instep._comm import stand_ins
 from instep._comm.nccl import nccl_carries
 from instep._comm.row_plan import RowPlan, Share, check_expect, check_share, rank_list
 from instep._job.lookup import Group, communicator_of
@@ -43,6 +44,7 @@ def gather_rows(
     with comm.agree("gather_rows") as call:
         call.terms["root"] = root = comm.check_root(root)
         share, call.terms["expect"] = check_share(rows, ids), check_expect(expect)
+        _look_for_stand_ins("gather_rows", share)
         if _needs_gradient(share):
             raise ValueError(
                 "gather_rows() would cut these rows off from their gradient. all_gather_rows() "
@@ -80,6 +82,7 @@ def all_gather_rows(
     comm, name = communicator_of(group), "all_gather_rows"
     with comm.agree(name) as call:
         share, call.terms["expect"] = check_share(rows, ids), check_expect(expect)
+        _look_for_stand_ins(name, share)
         call.flag = _needs_gradient(share)
     plan = RowPlan(comm, name, share, None, call.terms["expect"])
     if not call.flag:
@@ -93,6 +96,17 @@ def all_gather_rows(
             "passes its model's output sliced [:0]"
         )
     return cast(Tensor, _Gather.apply(share.rows, _Transposable(plan, group, all(nccl))))
+
+
+def _look_for_stand_ins(name: str, share: Share) -> None:
+    """With ids they are dropped as repeats. There are two, or two views of each."""
+    if (
+        stand_ins.passes
+        and share.ids is None
+        and share.rows is not None
+        and len(share.rows) in (2, 4)
+    ):
+        stand_ins.warn_of(name, "Pass ids, or rows[:0] in such a step")
 
 
 def _needs_gradient(share: Share) -> bool:

@@ -1,50 +1,124 @@
-"""A Loader's pass: its global order of samples, and one rank's part of each step."""
+"""A pass's global batches: the order of the samples, and where it is cut."""
 
 import ctypes
-import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from instep import _core
-from instep._data import sampling
 from instep._support import checks, files, rng
 
-
-class Step(NamedTuple):
-    indices: list[int]
-    weight: float
+_CHUNK = 1 << 20
 
 
-def checksum(indices: Tensor) -> int:
-    indices = indices.contiguous()
-    return files.checksum(ctypes.string_at(indices.data_ptr(), indices.nbytes))
+def checksum(values: Tensor | range, total: int = 0) -> int:
+    """Of their bytes; a range counts as int64."""
+    if isinstance(values, range):
+        return _checksum_below(len(values))
+    for start in range(0, len(values), _CHUNK):
+        chunk = values[start : start + _CHUNK].contiguous()
+        total = files.checksum(ctypes.string_at(chunk.data_ptr(), chunk.nbytes), total)
+    return total
+
+
+@functools.lru_cache
+def _checksum_below(count: int) -> int:
+    total = 0
+    for start in range(0, count, _CHUNK):
+        total = checksum(torch.arange(start, min(start + _CHUNK, count), device="cpu"), total)
+    return total
+
+
+def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
+    whole, rest = divmod(samples, batch_size)
+    return whole + (rest > 0 and not drop_last)
+
+
+class GlobalBatches:
+    """A sample's *place* is its position in `order`. `bounds` are the places where batches meet."""
+
+    def __init__(self, order: Tensor | range, bounds: Sequence[int]) -> None:
+        self.order, self.bounds = order, bounds
+
+    @staticmethod
+    def of_size(order: Tensor | range, batch_size: int, drop_last: bool) -> "GlobalBatches":
+        count = count_batches(len(order), batch_size, drop_last)
+        return GlobalBatches(order, range(0, (count + 1) * batch_size, batch_size))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def span(self, number: int) -> range:
+        return range(self.bounds[number], min(self.bounds[number + 1], len(self.order)))
+
+    def largest(self) -> int:
+        if isinstance(self.bounds, range):
+            return self.bounds.step
+        return max((end - first for first, end in itertools.pairwise(self.bounds)), default=0)
+
+    def indices(self, places: Sequence[int]) -> list[int]:
+        if isinstance(self.order, range):
+            return list(places)
+        where = slice(places.start, places.stop) if isinstance(places, range) else list(places)
+        return self.order[where].tolist()
+
+    def checksum(self) -> int:
+        total = checksum(self.order)
+        if isinstance(self.bounds, range):
+            return total
+        return checksum(torch.tensor(self.bounds, device="cpu"), total)
 
 
 class SamplerOrder:
     """Draws a user's sampler once per epoch, so that peeking does not move it on."""
 
-    def __init__(self, sampler: Any, seed: int) -> None:
+    bounds: list[int] | None = None
+    """Of a batch sampler's latest draw."""
+    _name = "sampler"
+
+    def __init__(self, sampler: Any, seed: int, *, of_batches: bool) -> None:
+        if of_batches:
+            self._name, self.bounds = "batch_sampler", [0]
         if isinstance(sampler, (Iterator, set)) or not hasattr(sampler, "__iter__"):
             raise TypeError(
-                f"sampler must be a list of indices or a Sampler, not {type(sampler).__name__}"
+                f"{self._name} must be a list of {'batches' if of_batches else 'indices'} or a "
+                f"Sampler, not {type(sampler).__name__}"
             )
         self._sampler, self._seed = sampler, seed
-        generator = getattr(sampler, "generator", None)
-        self._generator = generator if isinstance(generator, torch.Generator) else None
+        generators = (getattr(each, "generator", None) for each in self._layers())
+        self._generator = next((g for g in generators if isinstance(g, torch.Generator)), None)
         self._drawn: tuple[int, int, Tensor] | None = None
         self._generator_before: Tensor | None = None
 
+    def count(self, epoch: int, length: int) -> int:
+        """The indices, or a batch sampler's batches, in `epoch`. Cheap when it is asked again."""
+        if self._is_listed():
+            return len(self._sampler)
+        order = self.order(epoch, length)
+        return len(order) if self.bounds is None else len(self.bounds) - 1
+
     def order(self, epoch: int, length: int) -> Tensor:
-        listed = isinstance(self._sampler, Sequence) or hasattr(self._sampler, "tolist")
-        if listed or self._drawn is None or self._drawn[:2] != (epoch, length):
-            self.restore(self.generator_state(epoch))
-            self._generator_before = self.generator_state(epoch)
-            self._drawn = epoch, length, self._draw(epoch, length)
+        if self._is_listed() or self._drawn is None or self._drawn[:2] != (epoch, length):
+            return self.draw(epoch, length)
         return self._drawn[2]
+
+    def draw(self, epoch: int, length: int, without: Collection[rng.Kind] = ()) -> Tensor:
+        self.restore(self.generator_state(epoch))
+        self._generator_before = self.generator_state(epoch)
+        for each in self._layers():
+            if hasattr(each, "set_epoch"):
+                each.set_epoch(epoch)
+        seed = files.checksum(f"{self._seed} {epoch}".encode())
+        with rng.seeded(seed, without={"gpu", *without}):
+            order = self._as_tensor(self._sampler) if self.bounds is None else self._draw_batches()
+        for index in (int(order.min()), int(order.max())) if len(order) else ():
+            if not 0 <= index < length:
+                raise ValueError(f"{self._name} gave index {index}, but the dataset has {length}")
+        self._drawn = epoch, length, order
+        return order
 
     def generator_state(self, epoch: int) -> Tensor | None:
         """That of the sampler's own generator before it draws `epoch`."""
@@ -57,57 +131,39 @@ class SamplerOrder:
             self._generator.set_state(generator_state.cpu())
         self._drawn = None
 
-    def _draw(self, epoch: int, length: int) -> Tensor:
-        if hasattr(self._sampler, "set_epoch"):
-            self._sampler.set_epoch(epoch)
-        with rng.seeded(files.checksum(f"{self._seed} {epoch}".encode()), without=("gpu", "numpy")):
-            drawn = self._sampler.tolist() if hasattr(self._sampler, "tolist") else self._sampler
-            indices = [checks.integer("an index from sampler", index) for index in drawn]
-        for index in (min(indices), max(indices)) if indices else ():
-            if not 0 <= index < length:
-                raise ValueError(f"sampler gave index {index}, but the dataset has {length}")
-        return torch.tensor(indices, dtype=torch.int64, device="cpu")
+    def _layers(self) -> list[Any]:
+        """A BatchSampler only groups what its own sampler draws."""
+        inner = None if self.bounds is None else getattr(self._sampler, "sampler", None)
+        return [self._sampler] if inner is None else [self._sampler, inner]
 
+    def _is_listed(self) -> bool:
+        """A list is read anew for each pass, since the user may change it."""
+        return isinstance(self._sampler, Sequence) or hasattr(self._sampler, "tolist")
 
-def spread_keys(
-    order: Tensor, keys: Tensor, batch_size: int, legs: Sequence[tuple[int, int]]
-) -> tuple[Tensor, Tensor]:
-    """Rearranges `order` so that each batch has work for all ranks; also gives each sample's rank.
+    def _draw_batches(self) -> Tensor:
+        indices: list[Any] = []
+        bounds = [0]
+        for batch in self._sampler:
+            if not hasattr(batch, "__iter__"):
+                raise TypeError(f"batch_sampler must give lists, not {type(batch).__name__}")
+            indices.extend(batch.tolist() if hasattr(batch, "tolist") else batch)
+            if len(indices) == bounds[-1]:
+                raise ValueError(f"batch {len(bounds) - 1} of batch_sampler is empty")
+            bounds.append(len(indices))
+        self.bounds = bounds
+        return self._as_tensor(indices)
 
-    A leg is a first batch and the number of ranks from there on. Each deals out what is left.
-    """
-    order, ranks = order.clone(), torch.zeros_like(order)
-    for first_batch, size in legs:
-        rest = slice(first_batch * batch_size, None)
-        owners = sampling.ranks_by_key(keys[order[rest]], size)
-        places = sampling.indices_of(_core.interleaved(owners, size))
-        order[rest], ranks[rest] = order[rest][places], owners[places]
-    return order, ranks
-
-
-@dataclasses.dataclass
-class Steps:
-    order: Tensor
-    ranks: Tensor | None
-    """Each sample's rank; without it each batch is split evenly."""
-    batch_size: int
-    rank: int
-    size: int
-
-    def at(self, number: int) -> Step:
-        span = slice(number * self.batch_size, (number + 1) * self.batch_size)
-        batch = self.order[span]
-        if self.ranks is None:
-            share = sampling.even_share(batch, self.rank, self.size)
-        else:
-            share = batch[self.ranks[span] == self.rank]
-        if len(share):
-            return Step(share.tolist(), len(share) * self.size / len(batch))
-        return Step(self._stand_ins, 0.0)
-
-    @functools.cached_property
-    def _stand_ins(self) -> list[int]:
-        """Two, since BatchNorm refuses one; of this rank's own keys if it has any."""
-        own = self.order if self.ranks is None else self.order[self.ranks == self.rank]
-        indices: list[int] = (own if len(own) else self.order)[:2].tolist()
-        return (indices * 2)[:2]
+    def _as_tensor(self, drawn: Any) -> Tensor:
+        if isinstance(drawn, range):
+            return torch.arange(len(drawn), device="cpu") * drawn.step + drawn.start
+        if getattr(drawn, "ndim", None) == 1 and "int" in str(drawn.dtype):
+            if isinstance(drawn, Tensor):
+                return drawn.to("cpu", torch.int64, copy=True)
+            return torch.from_numpy(drawn.__array__().astype("int64"))
+        name = f"an index from {self._name}"
+        listed = drawn.tolist() if hasattr(drawn, "tolist") else drawn
+        indices = [checks.integer(name, index) for index in listed]
+        try:
+            return torch.tensor(indices, dtype=torch.int64, device="cpu")
+        except (RuntimeError, ValueError):
+            raise ValueError(f"{self._name} gave index {max(indices, key=abs)}") from None

@@ -1,20 +1,32 @@
 """Pickles name their classes' modules, so those of release 0.1 must still be found."""
 
 import sys
+from types import ModuleType
 
 from instep import _data
-from instep._data import batches, entries, loader, prepared, shard_sampler
+from instep._data import batches, entries, loader, passes, prepared, shard_sampler
+
+
+class _Unused:
+    """In place of a part that a Loader now makes anew when it is unpickled."""
+
+
+def _module(**members: type) -> ModuleType:
+    module = ModuleType(__name__)
+    vars(module).update(members)
+    return module
 
 
 def register() -> None:
-    sys.modules.update(
-        {
-            "instep._loading": _data,
-            "instep._loading._loader": loader,
-            "instep._loading._sampler": shard_sampler,
-            "instep._loading._steps": batches,
-            "instep._preparing": _data,
-            "instep._preparing._entries": entries,
-            "instep._preparing._prepared": prepared,
-        }
-    )
+    former = {
+        "instep._loading": _data,
+        "instep._loading._loader": _module(
+            Loader=loader.Loader, _Pass=passes.Pass, _Batches=_Unused
+        ),
+        "instep._loading._sampler": shard_sampler,
+        "instep._loading._steps": _module(SamplerOrder=batches.SamplerOrder, Steps=_Unused),
+        "instep._preparing": _data,
+        "instep._preparing._entries": entries,
+        "instep._preparing._prepared": prepared,
+    }
+    sys.modules.update(former)

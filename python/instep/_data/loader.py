@@ -1,162 +1,110 @@
 """A data loader for training whose global batches do not depend on the number of ranks."""
 
-import dataclasses
-import math
-import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from instep._data import loader_state, sampling
-from instep._data.batches import SamplerOrder, Steps, checksum, spread_keys
-from instep._job.lookup import Group, communicator_of, position
+from instep._comm import stand_ins
+from instep._data import sampling
+from instep._data.batches import GlobalBatches, checksum
+from instep._data.passes import Pass, Passes
+from instep._data.shares import EvenShares, KeyShares
+from instep._job.lookup import Group, communicator_of
 from instep._support import checks
+from instep._support.warn import warn
 
 
-@dataclasses.dataclass
-class _Pass:
-    """How far one iteration has come."""
-
-    yielded: int
-    legs: list[tuple[int, int]]
-    """With keys: each batch from which the pass ran on another number of ranks, and that number."""
-    order: int | None = None
-    """The checksum of the pass's order, once it is known."""
-    weight: float = 1.0
-    running: bool = False
-
-
-class _Batches:
-    """The DataLoader's batch sampler. It outlives a pass, as persistent workers do."""
-
-    steps: Steps
-    numbers: range
-
-    def __iter__(self) -> Iterator[list[int]]:
-        steps = self.steps
-        return (steps.at(number).indices for number in self.numbers)
-
-
-class Loader:
+class Loader(Passes[EvenShares]):
     """A data loader for training, whose global batches are the same on any number of ranks.
 
     It yields `(batch, weight)`: this rank's part of each global batch, and a factor. Multiply a
     mean of per-sample losses by `weight`, and DDP's average is one process's gradient. All ranks
-    take the same number of steps; one whose part is empty gets two samples with the weight 0.
+    take the same number of steps; one whose part is empty gets two samples with the weight 0. A
+    sample's random draws depend only on `seed`, the epoch and its place in it.
 
-    Making one is collective; iterating it is local.
+    Making one is collective. Iterating it is local, until the loop makes a collective call: the
+    ranks then compare their passes, once.
 
     Args:
-        dataset: A map-style dataset, of the same length on all ranks.
+        dataset: A map-style dataset or an IterableDataset, the same on all ranks.
         global_batch_size: The samples of one step, over all ranks.
         shuffle: Whether each epoch has another order, which depends on `seed` and the epoch.
         seed: The same on all ranks.
         drop_last: Whether to leave out a last global batch that is short.
         sampler: Instead of `shuffle`, the global order: a list of indices or a torch Sampler. That
-            is drawn once an epoch, with torch's and Python's generators seeded alike on all ranks.
+            is drawn once an epoch, with the global generators seeded alike on all ranks.
+        batch_sampler: Instead of the order and `global_batch_size`, the global batches, of any
+            sizes. It is drawn as `sampler` is.
         keys: `keys[i]` is any hashable value; samples with equal keys stay on one rank. The
             batches then depend on the number of ranks.
         group: A torch process group; by default all ranks.
         **data_loader_args: For torch's DataLoader, such as `num_workers` and `collate_fn`.
 
     Attributes:
-        dataset, global_batch_size: As given.
+        dataset, global_batch_size: As given. So are DataLoader's, such as `num_workers`.
 
     Raises:
         TypeError, ValueError: An argument is wrong. The other ranks get instep.RemoteError.
-        instep.MismatchError: The ranks differ in length, settings, sampler or keys.
+        instep.MismatchError: The ranks differ in their data, settings, sampler or keys.
     """
 
-    _start: _Pass
-    """Where every iteration of this epoch begins, so that a peek uses nothing up."""
-    _latest: _Pass
+    _name = "Loader"
+    _has_mean = False
 
     def __init__(
         self,
         dataset: Any,
         *,
-        global_batch_size: int,
+        global_batch_size: int | None = None,
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
         sampler: Any = None,
+        batch_sampler: Any = None,
         keys: Any = None,
         group: Group = None,
         **data_loader_args: Any,
     ) -> None:
-        self.dataset = dataset
-        self._group, self._keys = group, keys
-        self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
-        self._batches = _Batches()
-        self._begin(0)
-        with communicator_of(group).agree("Loader") as call:
-            length = sampling.length_of(dataset)
-            self.global_batch_size = checks.integer("global_batch_size", global_batch_size, 1)
-            self._seed = checks.integer("seed", seed)
-            if shuffle and sampler is not None:
-                raise ValueError("pass either shuffle=True or a sampler, not both")
-            self._sampler = None if sampler is None else SamplerOrder(sampler, self._seed)
-            self._arguments = sampling.loader_arguments("Loader", data_loader_args, ["batch_size"])
-            self._make_data_loader()
-            call.terms.update(length=length, **self._settings())
-            if sampler is not None:
-                call.terms["sampler"] = checksum(self._order())
-            if keys is not None:
-                call.terms["keys"] = checksum(sampling.key_numbers(keys, length))
-
-    @property
-    def epoch(self) -> int:
-        """The number of the pass that is under way or comes next."""
-        return self._epoch
-
-    @property
-    def sampler(self) -> types.SimpleNamespace:
-        """For `loader.sampler.set_epoch(n)`. Lightning calls that, and never exhausts a pass."""
-        return types.SimpleNamespace(set_epoch=self.set_epoch)
-
-    def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass that of `epoch`, an integer from 0 on. Local.
-
-        Naming the present epoch keeps a loaded position. Without this call, the epoch advances
-        whenever a pass is exhausted.
-        """
-        if (epoch := checks.integer("epoch", epoch, 0)) != self._epoch:
-            self._begin(epoch)
-
-    def __len__(self) -> int:
-        """The steps of a whole pass, which are the same on all ranks. Local."""
-        return self._count_steps(len(self.dataset if self._sampler is None else self._order()))
+        self._keys = keys
+        order = global_batch_size, shuffle, seed, drop_last, sampler, batch_sampler
+        self._set_up(dataset, *order, group, data_loader_args)
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
-        """One pass, from the epoch's start or a loaded position. Local.
+        """One pass, from the epoch's start or a loaded position.
 
         Raises:
             ValueError: A loaded position does not fit the dataset's length or the sampler's order.
+            instep.MismatchError: The ranks differ in their epoch, step, order or data.
         """
-        epoch, start, outer = self._epoch, self._start, self._latest
-        steps, current = self._plan()
-        numbers = range(start.yielded, self._count_steps(len(steps.order)))
-        # Persistent workers hold the dataset as it was, and serve one pass at a time.
-        if self._loaded_length != len(self.dataset) or outer.running:
-            self._make_data_loader()
-        self._batches.steps, self._batches.numbers = steps, numbers
-        try:
-            for number, batch in zip(numbers, self._data_loader, strict=True):
-                current.yielded, current.weight = number + 1, steps.at(number).weight
-                if self._start is start:
-                    self._latest = current
-                yield batch, current.weight
-        finally:
-            current.running = False
-            if self._latest is current and outer.running and current.yielded == start.yielded + 1:
-                self._latest = outer  # This was a peek from inside another pass.
-        if self._start is start:
-            self._begin(epoch + 1)
+        this_pass, has_warned = object(), False
+        for step in self._pass():
+            if isinstance(step.batches, Exception):
+                step.of.yielded = step.number
+                raise step.batches
+            step.of.weight = weight = step.deal.weight(step.span)
+            content, unreadable, is_short = step.batches[0]
+            if not weight:
+                stand_ins.passes.add(this_pass)
+            try:
+                yield content, weight
+            finally:
+                stand_ins.passes.discard(this_pass)
+            if (
+                (unreadable or is_short)
+                and step.deal.size > 1
+                and not (self._has_mean or has_warned)
+            ):
+                has_warned = True
+                warn(
+                    "collate_fn seems to have left out samples, which the step's weight still "
+                    "counts. Use loader.mean(loss_sum, count) in place of the weight"
+                )
 
-    def mean(self, loss_sum: Tensor, count: float | Tensor) -> Tensor:
+    def mean(
+        self, loss_sum: Tensor, count: float | Tensor, *, weight: float | None = None
+    ) -> Tensor:
         """This rank's `loss_sum` over all ranks' `count`, scaled for DDP's average. Collective.
 
         Use it in place of the step's weight, for a loss that is no mean over samples.
@@ -164,6 +112,7 @@ class Loader:
         Args:
             loss_sum: The sum of this rank's losses in this step.
             count: What that sum is over, such as its tokens or class weights: one number.
+            weight: That of the step, in a loop that reads ahead; by default the latest step's.
 
         Returns:
             The loss to call backward() on. It is 0 in a step of weight 0, or if all counts are 0.
@@ -172,13 +121,14 @@ class Loader:
             TypeError, ValueError: An argument is wrong. The other ranks get instep.RemoteError.
         """
         comm = communicator_of(self._group)
-        counts = self._latest.weight > 0
+        self._has_mean = True
         totals = torch.zeros(2, dtype=torch.float64, device="cpu")
         with comm.agree("Loader.mean"):
             checks.instance("loss_sum", loss_sum, Tensor, "a tensor")
+            counts = checks.number("weight", self._latest.weight if weight is None else weight) > 0
             learned = isinstance(count, Tensor) and count.requires_grad
             if counts:
-                totals[0] = _checked_count(count)
+                totals[0] = checks.amount("count", count)
                 totals[1] = loss_sum.detach().sum().item() if learned else 0.0
         comm.core.all_reduce(totals, "sum", "Loader.mean()")
         total_count, total_loss = totals.tolist()
@@ -188,88 +138,19 @@ class Loader:
             loss_sum = loss_sum - (count - count.detach()) * (total_loss / total_count)
         return loss_sum.mul(comm.size / total_count)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The epoch and the batches that it has yielded, as a dict for torch.save. Local.
+    def _check_own_arguments(self) -> dict[str, Any]:
+        if self._keys is None:
+            return {}
+        if self._is_stream() or self.global_batch_size is None:
+            raise ValueError("keys would rearrange the batches of a stream or a batch_sampler")
+        return {"keys": checksum(sampling.key_numbers(self._keys, len(self.dataset)))}
 
-        It is alike on all ranks, and carries a checksum, so it cannot be edited.
-        """
-        latest = self._latest
-        generator = self._sampler.generator_state(self._epoch) if self._sampler else None
-        return loader_state.LoaderState(
-            self._settings(), self._epoch, latest.yielded, latest.order, latest.legs, generator
-        ).to_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass go on where `state` was taken, on any number of ranks. Local.
-
-        Args:
-            state: What `state_dict` returned.
-
-        Raises:
-            ValueError: `state` is damaged or of a newer instep; or it has another `seed` or
-                `shuffle`, or in mid-pass any other setting. The loader is then unchanged.
-        """
-        saved = loader_state.from_dict(state)
-        for name, value in self._settings().items():
-            was = saved.settings.get(name)
-            if was != value and (saved.batches or name in ("seed", "shuffle")):
-                raise ValueError(f"the state was saved with {name}={was}, but here it is {value}")
-        if self._sampler:
-            try:
-                self._sampler.restore(saved.generator)
-            except RuntimeError as error:
-                raise ValueError(f"the Loader state's generator is damaged: {error}") from None
-        self._epoch = saved.epoch
-        self._start = self._latest = _Pass(saved.batches, saved.legs, saved.order)
-
-    def _begin(self, epoch: int) -> None:
-        self._epoch = epoch
-        self._start = self._latest = _Pass(0, [])
-
-    def _settings(self) -> dict[str, Any]:
-        return {
-            "global_batch_size": self.global_batch_size,
-            "shuffle": self._shuffle,
-            "seed": self._seed,
-            "drop_last": self._drop_last,
-            "keys": self._keys is not None,
-        }
-
-    def _make_data_loader(self) -> None:
-        self._loaded_length = len(self.dataset)
-        self._data_loader = DataLoader(self.dataset, batch_sampler=self._batches, **self._arguments)
-
-    def _count_steps(self, samples: int) -> int:
-        whole, rest = divmod(samples, self.global_batch_size)
-        return whole + (rest > 0 and not self._drop_last)
-
-    def _order(self) -> Tensor:
-        if self._sampler is not None:
-            return self._sampler.order(self._epoch, len(self.dataset))
-        return sampling.order_of(len(self.dataset), self._shuffle, self._seed, self._epoch)
-
-    def _plan(self) -> tuple[Steps, _Pass]:
-        start, order, ranks = self._start, self._order(), None
-        rank, size = position(self._group)
-        current = _Pass(start.yielded, list(start.legs), checksum(order), running=True)
-        if start.order not in (None, current.order):
-            raise ValueError(
-                f"cannot resume epoch {self._epoch} at batch {start.yielded}: the dataset's length "
-                "or the sampler's order has changed since the state was saved"
-            )
-        if start.yielded > (steps := self._count_steps(len(order))):
-            raise ValueError(
-                f"the Loader state is damaged: it is at batch {start.yielded} of a pass of {steps}"
-            )
-        if self._keys is not None:
-            if not current.legs or current.legs[-1][1] != size:
-                current.legs.append((start.yielded, size))
-            keys = sampling.key_numbers(self._keys, len(self.dataset))
-            order, ranks = spread_keys(order, keys, self.global_batch_size, current.legs)
-        return Steps(order, ranks, self.global_batch_size, rank, size), current
-
-
-def _checked_count(count: Any) -> float:
-    if hasattr(count, "__float__") and math.prod(getattr(count, "shape", ())) == 1:
-        count = float(count.detach() if isinstance(count, Tensor) else count)  # True counts as 1.
-    return checks.number("count", count)
+    def _deal(self, current: Pass, whole: GlobalBatches | None, rank: int, size: int) -> EvenShares:
+        full = whole.largest() if whole else self.global_batch_size or 0
+        if self._keys is None or whole is None:
+            return EvenShares(rank, size, full)
+        if not current.legs or current.legs[-1][1] != size:
+            current.legs.append((current.yielded, size))
+        keys = sampling.key_numbers(self._keys, len(self.dataset))
+        in_order = keys if isinstance(whole.order, range) else keys[whole.order]
+        return KeyShares(rank, size, full, in_order, current.legs)

@@ -16,8 +16,9 @@ from instep._data.entries import Summary
 from instep._data.prepared import Prepared
 from instep._data.records import encode
 from instep._data.sources import Source, digest, list_sources, version_text
+from instep._data.transforms import Transforms
 from instep._job.lookup import Group, communicator_of
-from instep._support import checks, files
+from instep._support import checks, files, rng
 
 _NAME = "prepare"
 _brief = reprlib.Repr()
@@ -50,7 +51,8 @@ def prepare(
     """Builds a dataset on all ranks, each source once, and keeps it in a folder. Collective.
 
     Ranks take the next source as they come free, however long that takes. A later call builds only
-    the sources that are new, damaged, or whose files have changed in size or time.
+    the sources that are new, damaged, or whose files have changed in size or time. The random
+    draws of `fn` depend only on the source and `version`.
 
     Args:
         sources: The same list on every rank, of paths, numbers, tuples, dicts and so on.
@@ -78,6 +80,7 @@ def prepare(
     with comm.agree(_NAME) as call:
         checks.function("fn", fn)
         checks.folder("cache", cache)
+        transforms = Transforms(fn)
         listed = [Source(each) for each in list_sources(sources)]
         text = version_text(version)
         folder = Path(cache).expanduser().resolve() / digest([text.encode()])
@@ -88,12 +91,15 @@ def prepare(
     survey = _survey(comm, folder, (identity.st_dev, identity.st_ino), listed)
 
     def records(at: int) -> Iterator[list[Any]]:
+        rng.seed_all(seed := rng.derive_seed(text, listed[at].identity))
+        transforms.seed(seed)
         return _records_of(fn, listed[at].value, allow_pickle)
 
     with comm.agree(_NAME) as anywhere:
         anywhere.flag = bool(survey.missing())
     if anywhere.flag:
-        survey.found.update(_build(comm, folder, survey, records, progress))
+        with rng.kept():
+            survey.found.update(_build(comm, folder, survey, records, progress))
     summaries = [survey.found[name] for name in survey.names]
     labels = [_brief.repr(source.value) for source in listed]
     dataset = Prepared(folder, survey.names, summaries, labels, allow_pickle)

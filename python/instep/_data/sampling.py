@@ -1,13 +1,15 @@
 """What the samplers and predict() share: checked arguments, and the core's orders as tensors."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from instep import _core
+
+Order = TypeVar("Order", Tensor, range)
 
 _SEEDS = 1 << 64
 
@@ -50,13 +52,14 @@ def indices_of(raw: bytearray) -> Tensor:
 
 
 def order_of(length: int, shuffle: bool, seed: int, epoch: int) -> Tensor:
+    order = torch.arange(length, device="cpu")
     if shuffle:
-        return indices_of(_core.shuffled(length, seed % _SEEDS, epoch))
-    return torch.arange(length, device="cpu")
+        _core.shuffle(order, seed % _SEEDS, epoch)
+    return order
 
 
-def even_share(order: Tensor, rank: int, size: int) -> Tensor:
-    return order[indices_of(_core.shard(len(order), rank, size))]
+def even_share(order: Order, rank: int, size: int) -> Order:
+    return order[slice(*_core.even_share(len(order), rank, size))]
 
 
 def ranks_by_key(keys: Tensor, size: int) -> Tensor:

@@ -63,6 +63,8 @@ class ShardSampler(Sampler[int]):
 
     def __len__(self) -> int:
         """The number of this rank's indices."""
+        if self._keys is None:
+            return len(sampling.even_share(range(len(self.dataset)), *position(self._group)))
         return len(self._share(shuffle=False))
 
     def _share(self, shuffle: bool) -> Tensor:

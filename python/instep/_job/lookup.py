@@ -57,6 +57,15 @@ def position(group: Group) -> tuple[int, int]:
     return (0, 1) if launch is None else (launch.rank, launch.size)
 
 
+def calls_made(group: Group) -> int:
+    """Local. Grows with each collective in `group`; stays 0 while this process is on its own."""
+    known = checked(group)
+    comm = _launched if known is None else _communicators.get(known)
+    if known is not None and known.size() == 1:
+        return 0
+    return (comm.calls_made if comm else 0) + (0 if known is None else c10d.calls_made(known))
+
+
 def existing_world() -> _core.Group | None:
     world = dist.GroupMember.WORLD
     if world is None:

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
 
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._comm.watch import Watch
-from instep._data import sampling
+from instep._data import fetching, sampling
+from instep._data.same_data import SameData
+from instep._data.same_model import ROUNDING, require_same_values
 from instep._job.lookup import Group, communicator_of
 from instep._predict import outputs
-from instep._support import checks
+from instep._support import checks, rng
+from instep._torch import objects
 
 
 def predict(
@@ -33,6 +35,9 @@ def predict(
     **data_loader_args: Any,
 ) -> Any:
     """Runs `fn` on each sample of a dataset once, spread over the ranks. Collective.
+
+    Each call draws one seed from rank 0's generator. A sample's random draws depend on that and on
+    its index; those of `fn`, on the batch's first index.
 
     Args:
         fn: Called on each batch, without gradients. It returns a tensor, an array, a list with an
@@ -56,7 +61,7 @@ def predict(
             differ in dtype or trailing shape.
         RemoteError: Another rank had such an error or too little memory, or its `fn` or dataset
             raised. The ranks stop early, and the group stays usable.
-        MismatchError: The ranks differ in the dataset's length, `root`, `eval` or the buffers.
+        MismatchError: The ranks differ in their data, `root`, `eval`, or the model's weights.
     """
     comm = communicator_of(group)
     with comm.agree("predict") as call:
@@ -117,11 +122,22 @@ def predict_share(
         batches = share.split(batch_size) if len(share) else ()
         own = ["shuffle", "sampler", "drop_last"]
         arguments = sampling.loader_arguments(name, data_loader_args, own)
-        loader = DataLoader(dataset, batch_sampler=[ids.tolist() for ids in batches], **arguments)
+        fetcher = fetching.Fetcher(dataset, arguments.get("collate_fn"), seed=0)
+        requests = ((0, [(listed, listed)]) for listed in map(Tensor.tolist, batches))
+        loader = fetching.data_loader(fetcher, requests, arguments)
+        # Drawn, so that the program's own seed decides, and so that each call has other draws.
+        generator = arguments.get("generator") or torch.default_generator
+        drawn = torch.randint(1 << 32, (), generator=generator, device=generator.device)
+        call.count = 0 if comm.rank else int(drawn)
         buffers = {} if model is None else dict(model.named_buffers())
         names = zlib.crc32(" ".join(buffers).encode())
         call.terms.update(samples=len(indices), model=model is not None, eval=bool(eval))
         call.terms.update(buffers=len(buffers), buffer_names=names)
+    fetcher.seeds, seeds = rng.Seeds(call.count, "samples"), rng.Seeds(call.count, "model")
+    fetching.seed_workers(loader, arguments, call.count, comm.rank)
+    SameData(dataset, arguments).require(comm, name)
+    if model is not None and not any(map(objects.is_fsdp, model.modules())):
+        require_same_values(comm, name, model.named_parameters(), ROUNDING)
     if buffers and comm.size > 1:
         _adopt_buffers(comm, name, buffers)
     watch = Watch(comm, name)
@@ -131,11 +147,13 @@ def predict_share(
         watch,
         _predicting(model, eval),
         torch.no_grad(),
+        rng.kept(),
     ):
-        for ids, batch in zip(batches, loader, strict=True):
+        for ids, (batch,) in zip(batches, loader, strict=True):
             if watch.another_failed():
                 break
-            consume(ids, fn(batch))
+            rng.seed_all(seeds.at(0, int(ids[0])))
+            consume(ids, fn(batch.content))
             bar.advance(len(ids))
 
 

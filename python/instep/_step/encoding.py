@@ -1,20 +1,30 @@
 """One rank's passes of the encoder over its batches: forward first, backward much later."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from instep._comm.row_plan import RowType, Share, check_ids, check_rows
-from instep._step.gradients import NewGradients, backward
+from instep._comm.communicator import Communicator
+from instep._comm.row_plan import RowType, check_ids, check_rows
+from instep._job.lookup import Group
+from instep._step.gradients import NewGradients, backward, sum_over_ranks
 from instep._step.heap import HeapTrimmer
+from instep._step.models import devices_of
 from instep._step.snapshots import SavedBuffers
 from instep._support.rng import RandomState
-from instep._torch.pytree import tree_leaves, tree_map_only
+from instep._torch import pytree
+from instep._torch.pytree import Path, tree_leaves, tree_map_only
+
+NAME = "global_step"
 
 # Of the norm of a batch's embeddings. Far above what the order of a GPU's atomic additions causes.
 _REPLAY_TOLERANCE = 0.05
+
+Rows = dict[Path, Tensor]
+"""Each of the encoder's outputs, or its gradient, by its place in the tuple or dict."""
 
 
 class _Recording(NamedTuple):
@@ -28,13 +38,19 @@ class Encoding:
     def __init__(self, encoder: nn.Module, gradients: NewGradients, recompute: bool) -> None:
         self._encoder, self._gradients = encoder, gradients
         self._recompute = recompute and torch.is_grad_enabled()
-        self._devices = {each.device for each in (*encoder.parameters(), *encoder.buffers())}
-        self._outputs: list[Tensor] = []
+        self._devices = devices_of(encoder)
+        self._outputs: list[Rows] = []
         self._recordings: list[_Recording] = []
+        self._lengths: list[int] = []
         self._trim_heap = HeapTrimmer()
-        self.requires_grad = False
+        self.live: set[Path] = set()
+        """The outputs that require grad."""
+        self.build: Callable[[Mapping[Path, Any]], Any] | None = None
+        """Puts Rows into the encoder's own structure."""
 
-    def forward(self, batches: Iterable[Any], advance: Callable[[], None]) -> Share:
+    def forward(
+        self, batches: Iterable[Any], advance: Callable[[], None]
+    ) -> tuple[Rows, Tensor | None]:
         """This rank's embeddings, cut off from the encoder, and their ids."""
         all_ids: list[Tensor] = []
         for batch in batches:
@@ -49,33 +65,49 @@ class Encoding:
             self._trim_heap()
             advance()
         if not all_ids:
-            return Share(None, None)
-        rows = torch.cat([output.detach() for output in self._outputs])
+            return {}, None
+        self._lengths = [len(ids) for ids in all_ids]
+        rows = {
+            path: torch.cat([output[path].detach() for output in self._outputs])
+            for path in self._outputs[0]
+        }
         if self._recompute:
-            self._outputs = list(rows.split([len(ids) for ids in all_ids]))
-        return Share(rows, torch.cat(all_ids))
+            self._outputs = self._by_batch(rows)
+        return rows, torch.cat(all_ids)
 
-    def backward(self, gradient: Tensor, initial: SavedBuffers) -> None:
-        """`gradient` is that of this rank's embeddings; `initial` is from before `forward`."""
-        if not self.requires_grad:
+    def settle_buffers(self) -> None:
+        """Collective, after `forward`. Here there is nothing to do: the root's will count."""
+
+    def around_head(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def backward(self, gradients: Rows, initial: SavedBuffers) -> None:
+        """`gradients` are those of this rank's embeddings; `initial` is from before `forward`."""
+        if not self.live:
             return
-        parts = gradient.split([len(output) for output in self._outputs])
+        parts = self._by_batch(gradients)
         if not self._recompute:
-            live = [i for i, output in enumerate(self._outputs) if output.requires_grad]
-            backward([self._outputs[i] for i in live], [parts[i] for i in live])
+            _backward(list(zip(self._outputs, parts, strict=True)))
             return
         random_state, buffers = RandomState(self._devices), SavedBuffers(self._encoder)
         # From the same buffers and in the same order, each batch meets what it met the first time.
         initial.restore()
         try:
-            for recording, first, part in zip(self._recordings, self._outputs, parts, strict=True):
-                self._replay(recording, first, part)
-                self._trim_heap()
+            for number, part in enumerate(parts):
+                self._backward_one(number, part)
         finally:
             random_state.restore()
         buffers.restore()
 
-    def _encode(self, inputs: Any, count: int, inputs_last: bool) -> Tensor:
+    def sum_gradients(self, comm: Communicator, group: Group, parameters: list[Tensor]) -> None:
+        """Collective."""
+        sum_over_ranks(comm, NAME, group, parameters)
+
+    def _by_batch(self, rows: Rows) -> list[Rows]:
+        split = {path: each.split(self._lengths) for path, each in rows.items()}
+        return [{path: split[path][at] for path in rows} for at in range(len(self._lengths))]
+
+    def _encode(self, inputs: Any, count: int, inputs_last: bool) -> Rows:
         tensors = _tensors_in(inputs)
         self._gradients.watch(tensors)
         if self._recompute:
@@ -90,31 +122,65 @@ class Encoding:
                 random_state.restore()
         # Even a pass that is repeated records its graph: under no_grad some layers take other
         # kernels, and autocast caches weights that have no gradient.
-        output = check_rows(self._encoder(inputs), "the encoder's output")
-        if len(output) != count:
-            raise ValueError(f"the encoder returned {len(output)} rows for a batch of {count} ids")
-        if self._outputs and RowType.of(output) != RowType.of(self._outputs[0]):
+        outputs = self._run(inputs)
+        for each in outputs.values():
+            if len(each) != count:
+                raise ValueError(
+                    f"the encoder returned {len(each)} rows for a batch of {count} ids"
+                )
+        if self._outputs and _types_of(outputs) != _types_of(self._outputs[0]):
             raise ValueError(
-                f"the encoder returned {RowType.of(self._outputs[0])} for one batch, "
-                f"but {RowType.of(output)} for another"
+                f"the encoder returned {_types_of(self._outputs[0])} for one batch, "
+                f"but {_types_of(outputs)} for another"
             )
-        self.requires_grad |= output.requires_grad
+        self.live |= {path for path, each in outputs.items() if each.requires_grad}
         # A copy, because a view such as hidden[:, 0] would keep all of `hidden` alive.
-        return output.detach().clone() if self._recompute else output.clone()
+        return {path: (x.detach() if self._recompute else x).clone() for path, x in outputs.items()}
 
-    def _replay(self, recording: _Recording, first: Tensor, gradient: Tensor) -> None:
-        recording.random_state.restore()
-        output = self._encoder(recording.inputs)
-        if not _is_close(output.detach(), first):
-            raise ValueError(
-                "the encoder returned other embeddings when a batch was recomputed, so its "
-                "gradient would be wrong. It may use a random generator of its own, or state that "
-                "is no buffer; if so, pass recompute=False"
-            )
-        if output.requires_grad:
+    def _run(self, inputs: Any) -> Rows:
+        leaves, self.build = pytree.flatten(self._encoder(inputs), subclasses=False)
+        if not leaves:
+            raise TypeError("the encoder's output must be a tensor, or hold one")
+        return {
+            path: check_rows(leaf, f"the encoder's output{pytree.subscripts(path)}")
+            for path, leaf in leaves.items()
+        }
+
+    def _backward_one(self, number: int, gradients: Rows) -> None:
+        outputs, shared = self._outputs[number], False
+        if self._recompute:
+            inputs, random_state = self._recordings[number]
+            random_state.restore()
+            first, outputs = outputs, self._run(inputs)
+            if outputs.keys() != first.keys() or not all(
+                _is_close(outputs[path].detach(), first[path]) for path in first
+            ):
+                raise ValueError(
+                    "the encoder returned other embeddings when a batch was recomputed, so its "
+                    "gradient would be wrong. It may use a random generator of its own, or state "
+                    "that is no buffer; if so, pass recompute=False"
+                )
             # Inputs that were computed from parameters may share that graph with later batches.
-            shared = any(tensor.requires_grad for tensor in _tensors_in(recording.inputs))
-            backward([output], [gradient], retain=shared)
+            shared = any(tensor.requires_grad for tensor in _tensors_in(inputs))
+        _backward([(outputs, gradients)], retain=shared)
+        del outputs
+        self._trim_heap()
+
+
+def _backward(pairs: list[tuple[Rows, Rows]], *, retain: bool = False) -> None:
+    live = [
+        (outputs[path], gradient)
+        for outputs, gradients in pairs
+        for path, gradient in gradients.items()
+        if outputs[path].requires_grad
+    ]
+    if live:
+        backward([output for output, _ in live], [gradient for _, gradient in live], retain=retain)
+
+
+def _types_of(outputs: Rows) -> str:
+    named = (f"{pytree.subscripts(path)} {RowType.of(each)}" for path, each in outputs.items())
+    return ", ".join(named).strip()
 
 
 def _tensors_in(inputs: Any) -> list[Tensor]:
@@ -123,6 +189,6 @@ def _tensors_in(inputs: Any) -> list[Tensor]:
 
 def _is_close(again: Tensor, first: Tensor) -> bool:
     """NaN and infinity pass: they are for the user's own checks, such as a GradScaler's."""
-    return (
-        again.shape == first.shape and not (again - first).norm() > _REPLAY_TOLERANCE * first.norm()
-    )
+    if again.shape != first.shape or not (first.is_floating_point() or first.is_complex()):
+        return torch.equal(again, first)
+    return not (again - first).norm() > _REPLAY_TOLERANCE * first.norm()

@@ -1,7 +1,8 @@
 """One step's gradients: kept apart from earlier ones, summed over ranks, then added or dropped."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,10 +11,13 @@ from torch import Tensor
 from instep._comm.communicator import Communicator
 from instep._comm.nccl import nccl_carries
 from instep._job.lookup import Group
-from instep._torch.autograd import leaves_of, zero_gradient
+from instep._support import checks
+from instep._torch.autograd import gradient_type, leaves_of, zero_gradient
+
+T = TypeVar("T")
 
 _BUCKET_BYTES = 16 << 20
-_UNUSED, _SPARSE, _DENSE = range(3)  # A parameter's gradient is the highest of the ranks' kinds.
+UNUSED, SPARSE, DENSE = range(3)  # A parameter's gradient is the highest of the ranks' kinds.
 # With `grad_dtype=None` a gradient has any type, and the widest of the ranks' is taken.
 _TYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -58,6 +62,46 @@ def backward(
         torch.autograd.backward(outputs, gradients, retain_graph=retain)
 
 
+def take_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    taken = [each.grad for each in parameters]
+    for each in parameters:
+        each.grad = None
+    return taken
+
+
+@torch.no_grad()
+def set_gradients(parameters: Sequence[Tensor], values: Sequence[Tensor | None]) -> None:
+    for parameter, value in zip(parameters, values, strict=True):
+        parameter.grad = None if value is None else value.to(gradient_type(parameter))
+
+
+def check_scaler(scaler: Any, parameters: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
+    """Returns what scales a loss."""
+    if scaler is None:
+        return lambda loss: loss
+    checks.instance("scaler", scaler, torch.amp.GradScaler, "a GradScaler")
+    if parameters:  # Until it has scaled something it cannot step, and this rank may have no loss.
+        scaler.scale(torch.zeros((), device=parameters[-1].device))
+    return scaler.scale  # type: ignore[no-any-return]
+
+
+def check_loss(source: str, wanted: str, loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"{source} must return {wanted}, not {type(loss).__name__}")
+    if loss.numel() != 1 or loss.is_complex():
+        raise ValueError(
+            f"{source} must return a real scalar, not {loss.dtype} of shape {list(loss.shape)}"
+        )
+    return loss
+
+
+def nothing_to_train(name: str) -> ValueError:
+    return ValueError(
+        "the loss depends on nothing that requires grad. If that is meant, as in an evaluation, "
+        f"call {name}() under torch.no_grad()"
+    )
+
+
 @torch.no_grad()
 def sum_over_ranks(
     comm: Communicator, name: str, group: Group, parameters: Sequence[Tensor]
@@ -66,7 +110,7 @@ def sum_over_ranks(
     if comm.size == 1:
         return
     states = [
-        (_kind_of(each.grad), _type_of(each.grad), not nccl_carries(group, each.device))
+        (kind_of(each.grad), _type_of(each.grad), not nccl_carries(group, each.device))
         for each in parameters
     ]
     agreed = torch.tensor(states, dtype=torch.uint8, device="cpu")
@@ -75,39 +119,39 @@ def sum_over_ranks(
     dense: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
     with comm.agree(name):
         for parameter, (kind, widest, by_core) in zip(parameters, agreed.tolist(), strict=True):
-            if kind == _SPARSE:
+            if kind == SPARSE:
                 sparse.append(parameter)
-            elif kind == _DENSE:
+            elif kind == DENSE:
                 own = parameter.grad
                 own = zero_gradient(parameter) if own is None else own.to_dense()
                 parameter.grad = own = own.to(_TYPES[widest] or own.dtype)
                 dense.setdefault((own.dtype, by_core), []).append(own)
     for (_, by_core), gradients in dense.items():
-        for bucket in _buckets(gradients):
+        for bucket in buckets_of(gradients, lambda each: each.nbytes):
             _sum_bucket(comm, name, group, bucket, by_core)
     if sparse:
         _sum_sparse(comm, name, sparse)
 
 
-def _kind_of(gradient: Tensor | None) -> int:
+def kind_of(gradient: Tensor | None) -> int:
     if gradient is None:
-        return _UNUSED
-    return _DENSE if gradient.layout == torch.strided else _SPARSE
+        return UNUSED
+    return DENSE if gradient.layout == torch.strided else SPARSE
 
 
 def _type_of(gradient: Tensor | None) -> int:
     return _TYPES.index(gradient.dtype) if gradient is not None and gradient.dtype in _TYPES else 0
 
 
-def _buckets(gradients: list[Tensor]) -> list[list[Tensor]]:
-    buckets: list[list[Tensor]] = [[]]
+def buckets_of(items: list[T], nbytes: Callable[[T], int]) -> list[list[T]]:
+    buckets: list[list[T]] = [[]]
     filled = 0
-    for gradient in gradients:
-        if buckets[-1] and filled + gradient.nbytes > _BUCKET_BYTES:
+    for item in items:
+        if buckets[-1] and filled + nbytes(item) > _BUCKET_BYTES:
             buckets.append([])
             filled = 0
-        buckets[-1].append(gradient)
-        filled += gradient.nbytes
+        buckets[-1].append(item)
+        filled += nbytes(item)
     return buckets
 
 

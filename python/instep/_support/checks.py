@@ -71,6 +71,13 @@ def number(name: str, value: Any, *, positive: bool = False, most: float = math.
     return real
 
 
+def amount(name: str, value: Any) -> float:
+    """A `number` of things, which a mask of one element may give as a truth value."""
+    if hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1:
+        value = float(value.item() if hasattr(value, "item") else value)
+    return number(name, value)
+
+
 def decay(name: str, value: Any) -> float:
     """A rate from 0 up to, but without, 1."""
     if (rate := number(name, value, most=1)) == 1:

@@ -1,6 +1,7 @@
 """The global random generators: torch's on the CPU and on devices, NumPy's and Python's."""
 
 import contextlib
+import ctypes
 import hashlib
 import random
 import sys
@@ -12,10 +13,31 @@ import torch
 
 Kind = Literal["gpu", "numpy", "python"]
 
+_WORD = (1 << 32) - 1
+_GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio, whose multiples spread most evenly.
+_HEADER = object.__basicsize__
+
 
 def derive_seed(*parts: int | str) -> int:
     """32 bits, which every generator accepts. Stored runs depend on these values."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "little")
+
+
+class Seeds:
+    """A seed for each place in each epoch. Resumed runs depend on these values.
+
+    torch's generator takes 32 bits, so hashes would repeat within an epoch of 100,000 samples.
+    These do not before some 2^31 samples in all, since the epochs start far apart.
+    """
+
+    def __init__(self, seed: int, purpose: str) -> None:
+        self._first = derive_seed(seed, purpose)
+
+    def at(self, epoch: int, place: int) -> int:
+        bits = (self._first + epoch * _GOLDEN + place) & _WORD
+        for _ in range(2):  # A permutation, which makes neighbours unlike.
+            bits = ((bits ^ bits >> 16) * _GOLDEN) & _WORD
+        return bits
 
 
 def _numpy_random() -> Any:
@@ -53,22 +75,70 @@ class RandomState:
             _numpy_random().set_state(self._numpy)
 
 
-@contextlib.contextmanager
-def seeded(seed: int, *, without: Collection[Kind] = ()) -> Iterator[None]:
-    """Seeds the generators, with 32 bits, for the block. Afterwards they go on where they were.
-
-    Those in `without` run on untouched: released calls leave them to the program's own seed.
-    """
+def _gpu_generators(without: Collection[Kind] = ()) -> tuple[torch.Generator, ...]:
     has_gpus = "gpu" not in without and torch.cuda.is_initialized()
-    on_gpus = torch.cuda.default_generators if has_gpus else ()
-    before = RandomState((generator.device for generator in on_gpus), without=without)
+    return torch.cuda.default_generators if has_gpus else ()
+
+
+def seed_all(
+    seed: int, devices: Iterable[torch.device] = (), *, without: Collection[Kind] = ()
+) -> None:
+    """With 32 bits. GPUs are always among the `devices`."""
+    for generator in (torch.default_generator, *_gpu_generators(without)):
+        generator.manual_seed(seed)
+    for kind in {device.type for device in devices} - {"cpu", "cuda"}:
+        torch.get_device_module(kind).manual_seed_all(seed)
+    if "python" not in without:
+        random.seed(seed)
+    if "numpy" not in without and (numpy_random := _numpy_random()):
+        numpy_random.seed(seed ^ _GOLDEN)  # With torch's seed it would draw torch's numbers.
+
+
+@contextlib.contextmanager
+def kept(devices: Iterable[torch.device] = (), *, without: Collection[Kind] = ()) -> Iterator[None]:
+    """After the block the generators go on where they were."""
+    on_gpus = (generator.device for generator in _gpu_generators(without))
+    before = RandomState({*devices, *on_gpus}, without=without)
     try:
-        for generator in (torch.default_generator, *on_gpus):
-            generator.manual_seed(seed)
-        if "python" not in without:
-            random.seed(seed)
-        if "numpy" not in without and (numpy_random := _numpy_random()):
-            numpy_random.seed(seed)
         yield
     finally:
         before.restore()
+
+
+@contextlib.contextmanager
+def seeded(seed: int, *, without: Collection[Kind] = ()) -> Iterator[None]:
+    """Seeds the generators, with 32 bits, for the block.
+
+    Those in `without` run on untouched: released calls leave them to the program's own seed.
+    """
+    with kept(without=without):
+        seed_all(seed, without=without)
+        yield
+
+
+class Mark:
+    """Tells whether anything has drawn, in a tenth of the time that two RandomStates would take."""
+
+    def __init__(self) -> None:
+        generators = (torch.default_generator, *_gpu_generators())
+        self._torch = [(generator, generator.get_state()) for generator in generators]
+        self._others = _images()
+
+    def has_moved(self) -> bool:
+        return self._others != _images() or not all(
+            torch.equal(generator.get_state(), state) for generator, state in self._torch
+        )
+
+    def rewind_torch(self) -> None:
+        for generator, state in self._torch:
+            generator.set_state(state)
+
+
+def _images() -> list[bytes]:
+    """Python's and NumPy's generators hold their state inline, but export it word by word."""
+    holders = [random.seed.__self__]  # type: ignore[attr-defined]
+    if numpy_random := _numpy_random():
+        holders += [numpy_random.rand.__self__, numpy_random.get_bit_generator()]
+    return [
+        ctypes.string_at(id(each) + _HEADER, type(each).__basicsize__ - _HEADER) for each in holders
+    ]

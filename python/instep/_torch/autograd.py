@@ -11,9 +11,13 @@ def runs_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def gradient_type(leaf: Tensor) -> torch.dtype:
+    """The leaf's `grad_dtype`, where torch has that and it is set."""
+    return getattr(leaf, "grad_dtype", None) or leaf.dtype
+
+
 def zero_gradient(leaf: Tensor) -> Tensor:
-    """Of the leaf's `grad_dtype`, where torch has that and it is set."""
-    return torch.zeros_like(leaf, dtype=getattr(leaf, "grad_dtype", None))
+    return torch.zeros_like(leaf, dtype=gradient_type(leaf))
 
 
 def leaves_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -42,6 +42,15 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return dist.default_pg_timeout
 
 
+def calls_made(group: dist.ProcessGroup) -> int:
+    """Grows with each collective, on the backends that count them."""
+    total = 0
+    for device in group._device_types:
+        with contextlib.suppress(RuntimeError):
+            total += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return total
+
+
 def all_groups() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_map)
 

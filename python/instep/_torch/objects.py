@@ -1,11 +1,13 @@
-"""The private parts of tensors and modules."""
+"""The private parts of tensors, modules and loader workers."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._tensor import _rebuild_from_type_v2
 from torch._utils import _get_obj_state
+from torch.utils.data import get_worker_info
 
 
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
@@ -13,11 +15,52 @@ def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def unwrap_workers_dataset() -> None:
+    """Makes get_worker_info().dataset, which is read-only, the dataset that its wrapper holds."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+
+
 def pickles_its_storage(kind: type[Tensor]) -> bool:
     """Unlike a Parameter, or a subclass that wraps other tensors."""
     return (
         kind.__reduce_ex__ is Tensor.__reduce_ex__
         and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    """Of either generation."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
+
+
+def add_each(sums: list[Tensor], terms: list[Tensor]) -> None:
+    """In a few kernels on a GPU, as are the next two."""
+    if sums:
+        torch._foreach_add_(sums, terms)
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def scaled_differences(these: list[Tensor], those: list[Tensor], factor: float) -> list[Tensor]:
+    if not these:
+        return []
+    torch._foreach_mul_(differences := torch._foreach_sub(these, those), factor)
+    return list(differences)
+
+
+def is_plain_and_dense(tensor: Tensor) -> bool:
+    """Whether indexing it gives numbers, and asks no other rank."""
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not nn.parameter.is_lazy(tensor)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and tensor.dtype not in (torch.uint16, torch.uint32, torch.uint64)
     )
 
 

@@ -1,0 +1,35 @@
+// The sum of a step's micro-batches.
+#include "binding.hpp"
+#include "training/pairwise_sum.hpp"
+
+namespace instep::python {
+namespace {
+
+using detail::PairwiseSum;
+
+void finish_sum(const PairwiseSum& sum, Group& group, const std::vector<py::object>& parts,
+                py::handle scratch, py::handle output, std::string label) {
+  std::vector<ConstBuffer> own;
+  own.reserve(parts.size());
+  for (const py::object& part : parts) {
+    const ConstView view(part);
+    own.push_back(view.buffer().slice(0, view.buffer().count));  // Without the view's shape.
+  }
+  const View room(scratch);
+  const View result(output);
+  const CallOptions options = options_for(std::move(label));
+  without_gil([&] { sum.finish(group, own, room.buffer(), result.buffer(), options); });
+}
+
+}  // namespace
+
+void bind_training(py::module_& module) {
+  py::class_<PairwiseSum>(module, "PairwiseSum")
+      .def(py::init([](const std::vector<std::size_t>& counts) { return PairwiseSum(counts); }))
+      .def_property_readonly("part_counts", &PairwiseSum::part_counts)
+      .def_property_readonly("last_additions", &PairwiseSum::last_additions)
+      .def("additions_after", &PairwiseSum::additions_after)
+      .def("finish", finish_sum);
+}
+
+}  // namespace instep::python

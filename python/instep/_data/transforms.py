@@ -1,0 +1,85 @@
+"""Finds the transforms that have a random generator of their own, as MONAI's do."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from instep._support import rng
+
+_DEEPEST = 8
+
+
+class Transforms:
+    """Those that a dataset or a function holds or names, directly or through other such."""
+
+    def __init__(self, owner: Any) -> None:
+        self._seeders = list(_seeders_in(owner, set(), _DEEPEST))
+
+    def __bool__(self) -> bool:
+        return bool(self._seeders)
+
+    def seed(self, seed: int) -> None:
+        for number, seeder in enumerate(self._seeders):
+            seeder(seed=rng.derive_seed(seed, number))
+
+
+def _seeders_in(value: Any, seen: set[int], depth: int) -> Iterator[Callable[..., object]]:
+    if id(value) in seen or not depth or not _may_hold_one(value):
+        return
+    seen.add(id(value))
+    if seeder := _seeder_of(value):
+        yield seeder
+        if not isinstance(value, Dataset):
+            return  # A transform seeds those inside it.
+    for member in _members(value):
+        yield from _seeders_in(member, seen, depth - 1)
+
+
+def _may_hold_one(value: Any) -> bool:
+    """A container is judged by its first items, since it may be a list of all samples."""
+    if isinstance(value, (list, tuple, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return any(_is_code(item) for item, _ in zip(items, range(8), strict=False))
+    return _is_code(value)
+
+
+def _is_code(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, (type, list, tuple, dict, str, bytes)) or hasattr(kind, "shape"):
+        return False
+    return (
+        callable(value)
+        or hasattr(kind, "__getitem__")
+        or hasattr(kind, "__iter__")
+        or hasattr(kind, "set_random_state")
+    )
+
+
+def _seeder_of(value: Any) -> Callable[..., object] | None:
+    # Albumentations' set_random_state takes generators, and its set_random_seed a seed.
+    for name in ("set_random_state", "set_random_seed"):
+        if callable(getattr(type(value), name, None)):
+            method: Callable[..., object] = getattr(value, name)
+            if "seed" in inspect.signature(method).parameters:
+                return method
+    return None
+
+
+def _members(value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple, dict)):
+        return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        return [value.__self__, value.__func__]
+    if inspect.isfunction(value):
+        with contextlib.suppress(ValueError):  # It names a variable that has no value yet.
+            named = inspect.getclosurevars(value)
+            return [*named.nonlocals.values(), *named.globals.values()]
+        return []
+    methods = (getattr(type(value), name, None) for name in ("__getitem__", "__iter__"))
+    return [*getattr(value, "__dict__", {}).values(), *methods]

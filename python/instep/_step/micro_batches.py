@@ -1,0 +1,41 @@
+"""One rank's share of a step, as the calls that train on it see it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from instep._comm.communicator import Communicator
+from instep._data.fetching import Batch
+from instep._job.lookup import Group
+from instep._step.pairwise_sum import PairwiseSum, Slot
+from instep._torch.autograd import gradient_type
+
+
+class MicroBatch(NamedTuple):
+    batch: Batch
+    places: Sequence[int]
+    seed: int
+    is_first: bool
+    """Of the whole step."""
+
+
+class Share(NamedTuple):
+    comm: Communicator
+    group: Group
+    counts: list[int]
+    """Each rank's number of micro-batches."""
+    samples: int
+    """Of the whole step."""
+    micro_batches: list[MicroBatch]
+    head_seed: int
+
+    def new_sum(self, name: str, slots: list[Slot]) -> PairwiseSum:
+        return PairwiseSum(self.comm, name, self.group, self.counts, slots)
+
+    def weight(self, micro_batch: MicroBatch) -> float:
+        return len(micro_batch.places) / self.samples
+
+
+def gradient_slots(parameters: Sequence[Tensor]) -> list[Slot]:
+    return [Slot.of(each, gradient_type(each)) for each in parameters]

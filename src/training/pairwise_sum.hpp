@@ -1,0 +1,48 @@
+// A sum whose bits do not depend on who added what.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "instep/group.hpp"
+
+namespace instep::detail {
+
+/// Adds numbered terms along a tree that their count alone fixes: neighbours in pairs, then those
+/// pairs in pairs, and so on. Each rank has a consecutive run of them, and adds up the subtrees
+/// that lie within it. That leaves it with *parts*, at most two for each level.
+///
+/// Runs that are resumed keep their bits only as long as this tree stays as it is.
+class PairwiseSum {
+ public:
+  /// Part `second` is added to part `first`.
+  using Addition = std::pair<std::size_t, std::size_t>;
+
+  /// Each rank's number of terms, which follow each other in rank order. Local.
+  explicit PairwiseSum(std::span<const std::size_t> counts);
+
+  /// A rank puts its terms on a stack. How often it adds the top two after `term`.
+  [[nodiscard]] std::size_t additions_after(std::size_t term) const { return local_.at(term); }
+
+  /// How many parts each rank is left with.
+  [[nodiscard]] const std::vector<std::size_t>& part_counts() const { return part_counts_; }
+
+  /// What is left to do, with all ranks' parts numbered in order. The sum ends in part 0.
+  [[nodiscard]] const std::vector<Addition>& last_additions() const { return last_; }
+
+  /// Collective. Each rank finishes one slice of the sum, and all get the whole.
+  ///
+  /// `own` are this rank's parts. They have the length of `output`, which may be one of them, and
+  /// which is a multiple of the group's size. `scratch` holds a slice of every rank's every part.
+  void finish(Group& group, std::span<const ConstBuffer> own, Buffer scratch, Buffer output,
+              const CallOptions& options) const;
+
+ private:
+  std::vector<std::size_t> local_;
+  std::vector<std::size_t> part_counts_;
+  std::vector<Addition> last_;
+};
+
+}  // namespace instep::detail
