@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import pytest
 import torch
@@ -94,3 +95,40 @@ def test_a_rank_that_could_not_join_backward_is_named():
             assert (instep.gather_rows(rows) is None) == (instep.rank() == 1)
 
     run(job, 2)
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "min", "max"])
+def test_combine_carries_first_and_second_derivatives(op):
+    values = torch.tensor([[1.0, 5.0], [3.0, 5.0], [1.0, 2.0]], dtype=torch.float64)
+    serial = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin, "max": torch.amax}[op]
+
+    def derivatives(loss, leaf):
+        (first,) = torch.autograd.grad(loss, leaf, create_graph=True)
+        return first.detach(), *torch.autograd.grad(first.square().sum(), leaf)
+
+    def job():
+        own = values[instep.rank()].clone().requires_grad_()
+        given = {"unused": own + 1, "squares": [own**2], "count": 1}
+        whole = instep.combine(given, op=op, differentiable=True)
+        return derivatives(whole["squares"][0].prod() * (instep.rank() + 1), own)
+
+    leaf = values.clone().requires_grad_()
+    expected = derivatives(serial(leaf**2, 0).prod() * (1 + 2 + 3), leaf)
+    for rank, found in enumerate(run(job, 3)):
+        torch.testing.assert_close(found, tuple(each[rank] for each in expected))
+
+
+def test_combine_says_when_a_gradient_is_lost():
+    def job():
+        value = torch.ones(2, requires_grad=True)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(3):
+                assert not instep.combine(value).requires_grad
+                assert not instep.combine(value, differentiable=False).requires_grad
+        for other in (None, value.detach()):
+            with pytest.raises(ValueError, match="none from rank 1"):
+                instep.combine(other if instep.rank() else value, differentiable=True)
+        return ["differentiable=True" in str(each.message) for each in caught]
+
+    assert run(job, 2) == [[True]] * 2

@@ -134,11 +134,10 @@ class Mark:
             generator.set_state(state)
 
 
-def _images() -> list[bytes]:
+def _images() -> list[object]:
     """Python's and NumPy's generators hold their state inline, but export it word by word."""
-    holders = [random.seed.__self__]  # type: ignore[attr-defined]
+    holders = [python := random.seed.__self__]  # type: ignore[attr-defined]
     if numpy_random := _numpy_random():
         holders += [numpy_random.rand.__self__, numpy_random.get_bit_generator()]
-    return [
-        ctypes.string_at(id(each) + _HEADER, type(each).__basicsize__ - _HEADER) for each in holders
-    ]
+    images = (ctypes.string_at(id(x) + _HEADER, type(x).__basicsize__ - _HEADER) for x in holders)
+    return [python.gauss_next, *images]
