@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from instep._comm.communicator import Communicator
 from instep._comm.row_plan import require_alike
@@ -21,7 +20,6 @@ Deal = TypeVar("Deal", bound=Callable[[range], Sequence[Sequence[int]]])
 
 # What trainers read from a DataLoader, and its defaults.
 _LIKE_A_DATA_LOADER = {
-    "batch_sampler": None,
     "batch_size": None,
     "collate_fn": default_collate,
     "generator": None,
@@ -73,6 +71,27 @@ class _Requests:
 
     def __iter__(self) -> Iterator[fetching.Request]:
         return self.pending()
+
+
+@dataclasses.dataclass
+class _SamplerView:
+    """What a trainer finds in place of a DataLoader's samplers."""
+
+    name: str
+    set_epoch: Callable[[int], None]
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            f"an instep.{self.name} cannot be rebuilt as a DataLoader, as Accelerate's "
+            "prepare_data_loader and skip_first_batches do. Iterate it as it is: it is sharded "
+            "already, and resumes by load_state_dict"
+        )
+
+    def __len__(self) -> NoReturn:
+        self.__iter__()
+
+    def __bool__(self) -> bool:
+        return True
 
 
 class Passes(Generic[Deal]):
@@ -134,9 +153,14 @@ class Passes(Generic[Deal]):
         return self._drop_last
 
     @property
-    def sampler(self) -> types.SimpleNamespace:
+    def sampler(self) -> _SamplerView:
         """For `loader.sampler.set_epoch(n)`. Lightning calls that, and never exhausts a pass."""
-        return types.SimpleNamespace(set_epoch=self.set_epoch)
+        return _SamplerView(self._name, self.set_epoch)
+
+    @property
+    def batch_sampler(self) -> _SamplerView:
+        """Like `sampler`. Iterating either is a TypeError."""
+        return self.sampler
 
     def __getattr__(self, name: str) -> Any:
         if name not in _LIKE_A_DATA_LOADER:
@@ -239,6 +263,8 @@ class Passes(Generic[Deal]):
             )
         if not self._is_stream():
             sampling.length_of(self.dataset)
+        for order in (sampler, batch_sampler, getattr(batch_sampler, "sampler", None)):
+            self._refuse_shard(order)
         self.global_batch_size: int | None = None
         self._sampler = None
         if batch_sampler is not None:
@@ -251,6 +277,15 @@ class Passes(Generic[Deal]):
         self.global_batch_size = checks.integer("global_batch_size", global_batch_size, 1)
         if sampler is not None:
             self._sampler = SamplerOrder(sampler, self._seed, of_batches=False)
+
+    def _refuse_shard(self, order: Any) -> None:
+        # A subgroup may well split a shard that all of its ranks have in common.
+        is_whole_job = position(self._group)[1] == position(None)[1] > 1
+        if is_whole_job and isinstance(order, DistributedSampler) and order.num_replicas > 1:
+            raise ValueError(
+                f"{type(order).__name__} gives one rank's share, which {self._name} would split "
+                "again. Leave it out, and pass shuffle=True or a sampler of the whole dataset"
+            )
 
     def _equip(self) -> None:
         self._same_data = SameData(self.dataset, self._arguments)

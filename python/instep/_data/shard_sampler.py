@@ -1,17 +1,23 @@
 """A sampler for evaluation, which neither pads nor drops."""
 
+import inspect
+import sys
 from collections.abc import Iterator, Sized
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import Sampler
+from torch.utils.data import DistributedSampler
 
 from instep._data import sampling
 from instep._job.lookup import Group, checked, position
 from instep._support import checks
 
+_ACCELERATE = "accelerate.data_loader"
+_DEALERS = "BatchSamplerShard", "DataLoaderDispatcher", "IterableDatasetShard"
 
-class ShardSampler(Sampler[int]):
+
+# Lightning and others shard any sampler again that is not of this class.
+class ShardSampler(DistributedSampler[int]):
     """A sampler for evaluation that gives each index of `dataset` to exactly one rank. Local.
 
     It neither pads nor drops, so shares may differ in length: make no collective call per batch,
@@ -27,6 +33,8 @@ class ShardSampler(Sampler[int]):
     Attributes:
         dataset: As given.
         epoch: What `set_epoch` was last given; at first 0.
+        rank, num_replicas, num_samples, total_size, shuffle, seed, drop_last: To be read, as those
+            of any DistributedSampler.
 
     Raises:
         TypeError: An argument is of a wrong type.
@@ -46,7 +54,7 @@ class ShardSampler(Sampler[int]):
         length = sampling.length_of(dataset)
         if keys is not None:
             sampling.key_numbers(keys, length)
-        self.dataset = dataset
+        self.dataset: Any = dataset
         self.epoch = 0
         self._shuffle = bool(shuffle)
         self._seed = checks.integer("seed", seed)
@@ -58,7 +66,17 @@ class ShardSampler(Sampler[int]):
         self.epoch = checks.integer("epoch", epoch, 0)
 
     def __iter__(self) -> Iterator[int]:
-        """This rank's indices."""
+        """This rank's indices.
+
+        Raises:
+            ValueError: Accelerate is about to shard them again.
+        """
+        if _is_dealt_by_accelerate() and position(self._group)[1] > 1:
+            raise ValueError(
+                "Accelerate would split this ShardSampler's share over the ranks again, and so "
+                "drop samples. Leave its DataLoader out of accelerator.prepare(), or with "
+                "transformers' Trainer use no ShardSampler"
+            )
         return iter(self._share(self._shuffle).tolist())
 
     def __len__(self) -> int:
@@ -67,6 +85,23 @@ class ShardSampler(Sampler[int]):
             return len(sampling.even_share(range(len(self.dataset)), *position(self._group)))
         return len(self._share(shuffle=False))
 
+    def __getattr__(self, name: str) -> Any:
+        # Not properties, which would keep a subclass from having attributes of these names.
+        match name:
+            case "rank":
+                return position(self._group)[0]
+            case "num_replicas":
+                return position(self._group)[1]
+            case "num_samples":
+                return len(self)
+            case "total_size":
+                return len(self.dataset)
+            case "shuffle" | "seed":
+                return getattr(self, f"_{name}")
+            case "drop_last":
+                return False
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
     def _share(self, shuffle: bool) -> Tensor:
         rank, size = position(self._group)
         order = sampling.order_of(len(self.dataset), shuffle, self._seed, self.epoch)
@@ -74,3 +109,15 @@ class ShardSampler(Sampler[int]):
             return sampling.even_share(order, rank, size)
         ranks = sampling.ranks_by_key(sampling.key_numbers(self._keys, len(order)), size)
         return order[ranks[order] == rank]
+
+
+def _is_dealt_by_accelerate() -> bool:
+    """Accelerate wraps any sampler without asking it, so only the callers can tell."""
+    frame = inspect.currentframe() if _ACCELERATE in sys.modules else None
+    while frame is not None:
+        if frame.f_globals.get("__name__") == _ACCELERATE:
+            caller = frame.f_locals.get("self")
+            if type(caller).__name__ in _DEALERS and getattr(caller, "num_processes", None) != 1:
+                return True
+        frame = frame.f_back
+    return False
