@@ -11,6 +11,7 @@ import instep
 from harness import ROOT, run, torchrun
 
 JOBS = [
+    "same-bits",
     "prepare-data",
     "gather-predictions",
     "rows",

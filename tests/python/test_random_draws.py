@@ -144,8 +144,8 @@ def test_a_dataset_that_draws_nothing_is_loaded_once_and_in_whole_batches():
             return [self[at] for at in indices]
 
     calls = []
-    list(instep.Loader(Batched(range(6)), global_batch_size=2))
-    assert calls == [[0], [1], [2, 3], [4, 5]]
+    list(instep.Loader(Batched(range(6)), global_batch_size=3))
+    assert calls == [[0], [1, 2], [3, 4, 5]]
 
 
 def test_getitems_may_make_the_whole_batch():

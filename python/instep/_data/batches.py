@@ -41,7 +41,7 @@ class GlobalBatches:
     """A sample's *place* is its position in `order`. `bounds` are the places where batches meet."""
 
     def __init__(self, order: Tensor | range, bounds: Sequence[int]) -> None:
-        self.order, self.bounds = order, bounds
+        self.order, self.bounds, self._length = order, bounds, len(order)
 
     @staticmethod
     def of_size(order: Tensor | range, batch_size: int, drop_last: bool) -> "GlobalBatches":
@@ -52,7 +52,7 @@ class GlobalBatches:
         return len(self.bounds) - 1
 
     def span(self, number: int) -> range:
-        return range(self.bounds[number], min(self.bounds[number + 1], len(self.order)))
+        return range(self.bounds[number], min(self.bounds[number + 1], self._length))
 
     def largest(self) -> int:
         if isinstance(self.bounds, range):

@@ -52,9 +52,7 @@ class Fetcher:
             mark.rewind_torch()
             self._draws = True
         with rng.kept():
-            loaded = [self._seeded_batch(epoch, *batch) for batch in batches]
-        self._draws = bool(self._draws)
-        return loaded
+            return [self._seeded_batch(epoch, *batch) for batch in batches]
 
     def seed(self, epoch: int, place: int) -> None:
         rng.seed_all(seed := self.seeds.at(epoch, place))
@@ -80,23 +78,23 @@ class Fetcher:
         return [dataset[index] for index in indices]
 
     def _seeded_batch(self, epoch: int, indices: list[int], places: Sequence[int]) -> Batch:
-        samples: Any = []
+        samples: list[Any] = []
         for index, place in zip(indices, places, strict=True):
             self.seed(epoch, place)
-            one = self._watched(self._samples, [index])
-            if not isinstance(one, list) or len(one) != 1:  # __getitems__ makes a whole batch.
-                samples = self._watched(self._samples, indices)
-                break
+            mark = None if self._draws else rng.Mark()
+            one = self._samples([index])
+            is_whole = not isinstance(one, list) or len(one) != 1  # __getitems__ makes batches.
+            if mark and not mark.has_moved():
+                rest = indices[1:]
+                whole = self._samples(indices) if is_whole else one + (rest and self._samples(rest))
+                batch = self.collated(whole)
+                self._draws = mark.has_moved()
+                return self._seeded_batch(epoch, indices, places) if self._draws else batch
+            self._draws = True
+            if is_whole:
+                return self.collated(self._samples(indices))
             samples += one
-        batch: Batch = self._watched(self.collated, samples)
-        return batch
-
-    def _watched(self, function: Callable[[Any], Any], argument: Any) -> Any:
-        if self._draws:
-            return function(argument)
-        mark, result = rng.Mark(), function(argument)
-        self._draws = mark.has_moved() or None
-        return result
+        return self.collated(samples)
 
 
 class StreamReader(IterableDataset[Any]):
@@ -157,6 +155,13 @@ def data_loader(
     if requests is None:  # Each further worker would only read the whole stream once more.
         own.update(num_workers=min(arguments.get("num_workers", 0), 1), persistent_workers=False)
     return DataLoader(source, **{**arguments, **own})  # type: ignore[arg-type]
+
+
+def fetch(loader: DataLoader[Any]) -> Iterator[list[Batch]]:
+    """After a request that raises, it goes on with the next."""
+    if loader.num_workers or loader.pin_memory:
+        return iter(loader)
+    return map(loader.dataset.__getitem__, loader.sampler)  # Spares torch's 25 µs a batch.
 
 
 def seed_workers(loader: DataLoader[Any], arguments: Mapping[str, Any], *parts: int) -> None:

@@ -77,8 +77,10 @@ def _look_at(value: Any) -> tuple[Any, Iterable[tuple[Any, Any]]]:
         return str(value).rpartition("/")[2][:_CHARACTERS], ()
     if isinstance(value, bytes):
         return value[:_CHARACTERS], ()
-    if isinstance(value, (list, tuple, range)):
-        return len(value), [(at, value[at]) for at in spread(len(value), _ITEMS)]
+    kind: Any = next((each for each in (list, tuple, range) if isinstance(value, each)), None)
+    if kind:  # A subclass's own indexing may load a sample.
+        length = kind.__len__(value)
+        return length, [(at, kind.__getitem__(value, at)) for at in spread(length, _ITEMS)]
     if isinstance(value, dict):
         return len(value), _named(value)
     if hasattr(type(value), "iloc"):  # Of pandas.

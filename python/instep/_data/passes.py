@@ -390,10 +390,10 @@ class Passes(Generic[Deal]):
             self._fetcher.renew()
         self._requests.pending = functools.partial(_requests, current.epoch, whole, numbers, deal)
         fetching.seed_workers(loader, self._arguments, self._seed, current.epoch, rank)
-        fetched = iter(loader)
+        fetched = fetching.fetch(loader)
         for number in numbers:
             try:
-                batches = next(fetched)
+                batches: list[fetching.Batch] | Exception = next(fetched)
             except Exception as error:
                 batches = error
             yield Loaded(current, number, whole.span(number), deal, whole, batches)

@@ -10,7 +10,11 @@ from torch.utils.data import Dataset
 
 from instep._support import rng
 
-_DEEPEST = 8
+_DEEPEST = 12
+_LONGEST = 100
+# Albumentations' set_random_state takes generators, and its set_random_seed a seed.
+_SEEDERS = ("set_random_state", "set_random_seed")
+_LOADERS = ("__getitem__", "__iter__")
 
 
 class Transforms:
@@ -40,28 +44,19 @@ def _seeders_in(value: Any, seen: set[int], depth: int) -> Iterator[Callable[...
 
 
 def _may_hold_one(value: Any) -> bool:
-    """A container is judged by its first items, since it may be a list of all samples."""
-    if isinstance(value, (list, tuple, dict)):
-        items = value.values() if isinstance(value, dict) else value
-        return any(_is_code(item) for item, _ in zip(items, range(8), strict=False))
-    return _is_code(value)
-
-
-def _is_code(value: Any) -> bool:
     kind = type(value)
-    if issubclass(kind, (type, list, tuple, dict, str, bytes)) or hasattr(kind, "shape"):
+    if isinstance(value, Dataset):
+        return True
+    if isinstance(value, (list, tuple, dict)):
+        first = next(iter(value.values() if isinstance(value, dict) else value), None)
+        return len(value) <= _LONGEST or isinstance(first, Dataset)  # Or it lists the samples.
+    if issubclass(kind, (type, str, bytes)) or hasattr(kind, "__array__"):
         return False
-    return (
-        callable(value)
-        or hasattr(kind, "__getitem__")
-        or hasattr(kind, "__iter__")
-        or hasattr(kind, "set_random_state")
-    )
+    return callable(value) or any(hasattr(kind, name) for name in (*_SEEDERS, *_LOADERS))
 
 
 def _seeder_of(value: Any) -> Callable[..., object] | None:
-    # Albumentations' set_random_state takes generators, and its set_random_seed a seed.
-    for name in ("set_random_state", "set_random_seed"):
+    for name in _SEEDERS:
         if callable(getattr(type(value), name, None)):
             method: Callable[..., object] = getattr(value, name)
             if "seed" in inspect.signature(method).parameters:
@@ -70,7 +65,7 @@ def _seeder_of(value: Any) -> Callable[..., object] | None:
 
 
 def _members(value: Any) -> list[Any]:
-    if isinstance(value, (list, tuple, dict)):
+    if isinstance(value, (list, tuple, dict)) and not isinstance(value, Dataset):
         return list(value.values() if isinstance(value, dict) else value)
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
@@ -79,7 +74,13 @@ def _members(value: Any) -> list[Any]:
     if inspect.isfunction(value):
         with contextlib.suppress(ValueError):  # It names a variable that has no value yet.
             named = inspect.getclosurevars(value)
-            return [*named.nonlocals.values(), *named.globals.values()]
+            own = (x for x in named.globals.values() if not _is_foreign(x, value.__module__))
+            return [*named.nonlocals.values(), *own]
         return []
-    methods = (getattr(type(value), name, None) for name in ("__getitem__", "__iter__"))
+    methods = (getattr(type(value), name, None) for name in _LOADERS)
     return [*getattr(value, "__dict__", {}).values(), *methods]
+
+
+def _is_foreign(value: Any, module: str) -> bool:
+    """Following another module's functions would lead through whole libraries."""
+    return inspect.isfunction(value) and value.__module__ != module

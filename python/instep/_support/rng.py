@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import random
 import sys
@@ -120,24 +121,29 @@ class Mark:
     """Tells whether anything has drawn, in a tenth of the time that two RandomStates would take."""
 
     def __init__(self) -> None:
-        generators = (torch.default_generator, *_gpu_generators())
-        self._torch = [(generator, generator.get_state()) for generator in generators]
-        self._others = _images()
+        self._generators = (torch.default_generator, *_gpu_generators())
+        self._states = [generator.get_state() for generator in self._generators]
+        self._images = _images(self._states)
 
     def has_moved(self) -> bool:
-        return self._others != _images() or not all(
-            torch.equal(generator.get_state(), state) for generator, state in self._torch
-        )
+        return self._images != _images([generator.get_state() for generator in self._generators])
 
     def rewind_torch(self) -> None:
-        for generator, state in self._torch:
+        for generator, state in zip(self._generators, self._states, strict=True):
             generator.set_state(state)
 
 
-def _images() -> list[object]:
-    """Python's and NumPy's generators hold their state inline, but export it word by word."""
-    holders = [python := random.seed.__self__]  # type: ignore[attr-defined]
+def _images(states: list[torch.Tensor]) -> list[object]:
+    python = random.seed.__self__  # type: ignore[attr-defined]
+    images = [python.gauss_next, _memory_of(python).raw]
     if numpy_random := _numpy_random():
-        holders += [numpy_random.rand.__self__, numpy_random.get_bit_generator()]
-    images = (ctypes.string_at(id(x) + _HEADER, type(x).__basicsize__ - _HEADER) for x in holders)
-    return [python.gauss_next, *images]
+        images.append(_memory_of(numpy_random.rand.__self__).raw)
+        images.append(_memory_of(numpy_random.get_bit_generator()).raw)
+    return images + [ctypes.string_at(state.data_ptr(), state.nbytes) for state in states]
+
+
+@functools.lru_cache(8)  # Its keys keep the generators alive.
+def _memory_of(generator: object) -> ctypes.Array[ctypes.c_char]:
+    """Python's and NumPy's generators hold their state inline, but export it word by word."""
+    size = type(generator).__basicsize__ - _HEADER
+    return (ctypes.c_char * size).from_address(id(generator) + _HEADER)
