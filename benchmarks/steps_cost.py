@@ -33,6 +33,11 @@ def mlp() -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(1024, 10))
 
 
+def tiny() -> nn.Module:
+    """So little work that the cost of the call itself shows."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 32), nn.BatchNorm1d(32), nn.Linear(32, 10))
+
+
 def transformer() -> nn.Module:
     """Each row of the image is a token."""
     layers = (nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(4))
@@ -73,7 +78,7 @@ def compare_steps(data: TensorDataset, make: Callable[[], nn.Module], size: int,
         "instep": with_ddp(None),
         "gloo": with_ddp(timing.gloo_group()),
     }
-    ours, on_instep, on_gloo = timing.interleaved(candidates, 20, burst=3).values()
+    ours, on_instep, on_gloo = timing.interleaved(candidates, 12, burst=3).values()
     timing.require(all(each.isfinite().all() for each in model.parameters()), "weights diverged")
     return (
         f"{make.__name__}, {count} x {size}: {timing.duration(ours)}; "
@@ -102,7 +107,9 @@ def on_each_rank(folder: Path) -> list[str]:
     data = dataset(folder)
     shapes = [(32, 2), (32, 6), (32, 8)]
     return [
-        compare_steps(data, make, *shape) for make in (resnet, transformer, mlp) for shape in shapes
+        compare_steps(data, make, *shape)
+        for make in (resnet, transformer, mlp, tiny)
+        for shape in shapes
     ]
 
 

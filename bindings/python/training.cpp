@@ -9,10 +9,10 @@ using detail::PairwiseSum;
 
 void finish_sum(const PairwiseSum& sum, Group& group, const std::vector<py::object>& parts,
                 py::handle scratch, py::handle output, std::string label) {
-  std::vector<ConstBuffer> own;
+  std::vector<Buffer> own;
   own.reserve(parts.size());
   for (const py::object& part : parts) {
-    const ConstView view(part);
+    const View view(part);
     own.push_back(view.buffer().slice(0, view.buffer().count));  // Without the view's shape.
   }
   const View room(scratch);

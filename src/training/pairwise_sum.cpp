@@ -60,32 +60,38 @@ PairwiseSum::PairwiseSum(std::span<const std::size_t> counts)
   }
 }
 
-void PairwiseSum::finish(Group& group, std::span<const ConstBuffer> own, Buffer scratch,
-                         Buffer output, const CallOptions& options) const {
+void PairwiseSum::finish(Group& group, std::span<const Buffer> own, Buffer scratch, Buffer output,
+                         const CallOptions& options) const {
+  const auto me = static_cast<std::size_t>(group.rank());
   const auto ranks = static_cast<std::size_t>(group.size());
-  const std::size_t slice = output.count / ranks;
-  const auto fits = [&](const ConstBuffer& buffer, std::size_t slices) {
-    return buffer.dtype == output.dtype && buffer.count == slices * slice;
+  const std::size_t length = output.count / ranks;
+  const auto fits = [&](const Buffer& buffer, std::size_t slices) {
+    return buffer.dtype == output.dtype && buffer.count == slices * length;
   };
-  if (ranks != part_counts_.size() ||
-      own.size() != part_counts_[static_cast<std::size_t>(group.rank())] || !fits(output, ranks) ||
+  if (ranks != part_counts_.size() || own.size() != part_counts_[me] || !fits(output, ranks) ||
       !fits(scratch, last_.size() + 1) || !kernels::is_defined(Op::sum, output.dtype) ||
-      !std::ranges::all_of(own, [&](const ConstBuffer& part) { return fits(part, ranks); })) {
+      !std::ranges::all_of(own, [&](const Buffer& part) { return fits(part, ranks); })) {
     throw std::invalid_argument("the buffers do not fit the pairwise sum");
   }
-  const auto slice_of = [&](std::size_t part) { return scratch.slice(part * slice, slice); };
-
+  std::vector<Buffer> slices;  // This rank's slice of each part. Its own stay where they are.
+  for (std::size_t rank = 0; rank < ranks; ++rank) {
+    for (std::size_t part = 0; part < part_counts_[rank]; ++part) {
+      slices.push_back(rank == me ? own[part].slice(me * length, length)
+                                  : scratch.slice(slices.size() * length, length));
+    }
+  }
   for (std::size_t round = 0; round < std::ranges::max(part_counts_); ++round) {
     std::vector<ConstBuffer> sent(ranks, output.slice(0, 0));
     std::vector<Buffer> received(ranks, output.slice(0, 0));
     for (std::size_t rank = 0, first = 0; rank < ranks; first += part_counts_[rank++]) {
-      if (round < own.size()) sent[rank] = own[round].slice(rank * slice, slice);
-      if (round < part_counts_[rank]) received[rank] = slice_of(first + round);
+      if (rank == me) continue;
+      if (round < own.size()) sent[rank] = own[round].slice(rank * length, length);
+      if (round < part_counts_[rank]) received[rank] = slices[first + round];
     }
     group.all_to_all(std::move(sent), std::move(received), options);
   }
-  for (const auto& [into, from] : last_) add_to(slice_of(into), slice_of(from));
-  group.all_gather(slice_of(0), output.slice(0, output.count), options);
+  for (const auto& [into, from] : last_) add_to(slices[into], slices[from]);
+  group.all_gather(slices[0], output.slice(0, output.count), options);
 }
 
 }  // namespace instep::detail

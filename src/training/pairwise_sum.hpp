@@ -34,9 +34,10 @@ class PairwiseSum {
 
   /// Collective. Each rank finishes one slice of the sum, and all get the whole.
   ///
-  /// `own` are this rank's parts. They have the length of `output`, which may be one of them, and
-  /// which is a multiple of the group's size. `scratch` holds a slice of every rank's every part.
-  void finish(Group& group, std::span<const ConstBuffer> own, Buffer scratch, Buffer output,
+  /// `own` are this rank's parts, and are overwritten. They have the length of `output`, a multiple
+  /// of the group's size, and the first may be `output`. `scratch` has a slice for each part of
+  /// all.
+  void finish(Group& group, std::span<const Buffer> own, Buffer scratch, Buffer output,
               const CallOptions& options) const;
 
  private:

@@ -53,8 +53,8 @@ std::vector<double> on_all_ranks(Group& group, const Terms& terms,
       stack.pop_back();
     }
   }
-  std::vector<ConstBuffer> own;
-  for (const auto& part : stack) own.emplace_back(std::span(part));
+  std::vector<Buffer> own;
+  for (auto& part : stack) own.emplace_back(std::span(part));
   std::vector<double> output(terms[0].size());
   std::vector<double> scratch((sum.last_additions().size() + 1) * output.size() / counts.size());
   sum.finish(group, own, std::span(scratch), std::span(output), {});
@@ -95,7 +95,7 @@ TEST(PairwiseSum, RefusesNoTermsAndBuffersThatDoNotFit) {
     const PairwiseSum sum(std::vector<std::size_t>{1});
     std::vector<double> part(4);
     std::vector<double> scratch(3);
-    const std::vector<ConstBuffer> own{std::span(part)};
+    const std::vector<Buffer> own{std::span(part)};
     EXPECT_THROW(sum.finish(group, own, std::span(scratch), std::span(part), {}),
                  std::invalid_argument);
   });

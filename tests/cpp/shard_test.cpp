@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "data/sample_order.hpp"
-#include "shuffled.hpp"
 #include "ranks.hpp"
+#include "shuffled.hpp"
 
 namespace instep::test {
 namespace {

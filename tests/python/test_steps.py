@@ -349,6 +349,15 @@ def test_a_devices_backend_carries_the_sum_and_a_lack_of_memory_leaves_nobody_in
     assert run(job, 2, backend="cpu:instep,standin:standin", env={"INSTEP_GUARD": "1"})[0] > 4
 
 
+def test_a_gradient_that_is_kept_is_not_overwritten_by_later_steps():
+    model, kept = small_model(), []
+    for step in instep.Steps(small_data(), global_batch_size=4, micro_batch_size=2):
+        step.backward(model, lambda batch: model(batch).square().mean())
+        kept.append((model[0].weight.grad[1:], model[0].weight.grad[1:].clone()))
+        model.zero_grad()
+    assert_same_bits(*zip(*kept, strict=True))
+
+
 def test_other_thread_counts_or_micro_batches_get_a_warning():
     def job():
         make = lambda size: instep.Steps(range(8), global_batch_size=4, micro_batch_size=size)  # noqa: E731
@@ -421,24 +430,26 @@ def test_models_that_communicate_are_refused_by_name():
     run(job, 2)
 
 
-def test_memory_grows_with_the_logarithm_of_the_micro_batches():
+def test_memory_grows_with_the_logarithm_of_the_micro_batches(hosts):
     size = 8 << 20
 
     def job():
         ctypes.CDLL(None).mallopt(-3, 65536)  # M_MMAP_THRESHOLD: what is freed does not count.
         torch.manual_seed(0)
         model, growth = nn.Linear(1, size // 4, bias=False), []
+        factors = torch.rand(size // 4)
         for count in (2, 2, 126):
             (step,) = instep.Steps(
                 torch.ones(count, 1), global_batch_size=count, micro_batch_size=1
             )
             model.zero_grad()
             before = reset_peak_memory()
-            step.backward(model, lambda batch: model.weight.sum() * batch.sum())
+            step.backward(model, lambda batch: model.weight[:, 0] @ factors * batch.sum())
             growth.append((peak_memory() - before) / size)
+            torch.testing.assert_close(model.weight.grad[:, 0], factors)
         return growth[2] - growth[1]
 
-    assert max(run(job, 2)) < 2 * 7
+    assert max(run(job, 2, hosts=hosts)) < 3 * 7  # Of 63 on each rank.
 
 
 @pytest.mark.parametrize(

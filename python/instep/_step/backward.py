@@ -35,7 +35,7 @@ def backward_over(
             buffers = stack.enter_context(BufferChanges(model))
             slots = gradient_slots(parameters) + buffers.slots
             total = share.new_sum(NAME, slots)
-            devices = {slot.like.device for slot in slots}
+            devices = {slot.device for slot in slots}
             losses: list[tuple[Tensor, int, Any]] = []
             with rng.kept(devices):
                 for each in share.micro_batches:

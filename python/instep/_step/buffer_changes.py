@@ -40,7 +40,7 @@ class BufferChanges:
             for name, tensor in table.items():
                 if tensor is not None and _is_writable(tensor):
                     start = tensor.detach().clone()
-                    self.slots.append(slot := Slot.of(start))
+                    self.slots.append(slot := Slot(start))
                     is_float = slot.dtype != torch.int64
                     base = start.to(slot.dtype).nan_to_num(0, 0, 0) if is_float else None
                     self._buffers.append(_Buffer((number, name), tensor, start, base))

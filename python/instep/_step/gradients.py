@@ -127,7 +127,7 @@ def sum_over_ranks(
                 parameter.grad = own = own.to(_TYPES[widest] or own.dtype)
                 dense.setdefault((own.dtype, by_core), []).append(own)
     for (_, by_core), gradients in dense.items():
-        for bucket in buckets_of(gradients, lambda each: each.nbytes):
+        for bucket in buckets_of(gradients, [each.nbytes for each in gradients]):
             _sum_bucket(comm, name, group, bucket, by_core)
     if sparse:
         _sum_sparse(comm, name, sparse)
@@ -143,15 +143,15 @@ def _type_of(gradient: Tensor | None) -> int:
     return _TYPES.index(gradient.dtype) if gradient is not None and gradient.dtype in _TYPES else 0
 
 
-def buckets_of(items: list[T], nbytes: Callable[[T], int]) -> list[list[T]]:
+def buckets_of(items: list[T], sizes: list[int]) -> list[list[T]]:
     buckets: list[list[T]] = [[]]
     filled = 0
-    for item in items:
-        if buckets[-1] and filled + nbytes(item) > _BUCKET_BYTES:
+    for item, nbytes in zip(items, sizes, strict=True):
+        if buckets[-1] and filled + nbytes > _BUCKET_BYTES:
             buckets.append([])
             filled = 0
         buckets[-1].append(item)
-        filled += nbytes(item)
+        filled += nbytes
     return buckets
 
 

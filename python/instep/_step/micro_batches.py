@@ -9,6 +9,7 @@ from instep._comm.communicator import Communicator
 from instep._data.fetching import Batch
 from instep._job.lookup import Group
 from instep._step.pairwise_sum import PairwiseSum, Slot
+from instep._step.pool import Pool
 from instep._torch.autograd import gradient_type
 
 
@@ -29,13 +30,15 @@ class Share(NamedTuple):
     """Of the whole step."""
     micro_batches: list[MicroBatch]
     head_seed: int
+    pool: Pool
 
-    def new_sum(self, name: str, slots: list[Slot]) -> PairwiseSum:
-        return PairwiseSum(self.comm, name, self.group, self.counts, slots)
+    def new_sum(self, name: str, slots: list[Slot], counts: list[int] | None = None) -> PairwiseSum:
+        """By default with a term for each micro-batch."""
+        return PairwiseSum(self.comm, name, self.group, counts or self.counts, slots, self.pool)
 
     def weight(self, micro_batch: MicroBatch) -> float:
         return len(micro_batch.places) / self.samples
 
 
 def gradient_slots(parameters: Sequence[Tensor]) -> list[Slot]:
-    return [Slot.of(each, gradient_type(each)) for each in parameters]
+    return [Slot(each, gradient_type(each)) for each in parameters]

@@ -35,17 +35,21 @@ def refuse_communicating(name: str, model: nn.Module) -> None:
 def outline_of(model: nn.Module, *, in_full: bool) -> dict[str, str]:
     """Of the parameters; `in_full`, also of their layout in memory, and of the buffers."""
     outline = {}
-    for name, each in itertools.chain(
-        model.named_parameters(), model.named_buffers() if in_full else ()
-    ):
+    buffers = model.named_buffers() if in_full else ()
+    for name, each in itertools.chain(model.named_parameters(), buffers):
         if nn.parameter.is_lazy(each):
             raise ValueError(f"the model's {name} is lazy; call the model once before training")
-        kind = f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}"
-        if in_full and each.layout == torch.strided and not each.is_contiguous():
+        kind = _kind(each.dtype, each.shape)
+        if in_full and each.layout is torch.strided and not each.is_contiguous():
             kind += f" with strides {list(each.stride())}"
-        is_frozen = isinstance(each, nn.Parameter) and not each.requires_grad
+        is_frozen = not each.requires_grad and isinstance(each, nn.Parameter)
         outline[name] = f"frozen {kind}" if is_frozen else kind
     return outline
+
+
+@functools.lru_cache(1024)
+def _kind(dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
 def require_same_outline(comm: Communicator, name: str, outline: dict[str, str]) -> None:

@@ -5,7 +5,6 @@ The core fixes the tree, and finishes it on the CPU. A device adds by the same p
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from instep._comm.communicator import Communicator
 from instep._comm.nccl import nccl_carries
 from instep._job.lookup import Group
 from instep._step.gradients import DENSE, SPARSE, buckets_of, kind_of
+from instep._step.pool import Pool
 from instep._torch import objects
 
 Term = list[Tensor | None]
@@ -25,19 +25,19 @@ _ALIGNMENT = 16  # Elements. A GPU's reductions round differently at another ali
 _CPU = torch.device("cpu")
 
 
-class Slot(NamedTuple):
+class Slot:
     """What a sum is for. It gets the shape, strides and device of `like`."""
 
-    like: Tensor
-    dtype: torch.dtype
+    __slots__ = ("device", "dtype", "room", "shape", "strides")
 
-    @staticmethod
-    def of(like: Tensor, dtype: torch.dtype | None = None) -> "Slot":
-        return Slot(like, _wide(dtype or like.dtype))
-
-    @property
-    def nbytes(self) -> int:
-        return self.like.numel() * self.dtype.itemsize
+    def __init__(self, like: Tensor, dtype: torch.dtype | None = None) -> None:
+        self.shape, self.device, self.dtype = like.shape, like.device, _wide(dtype or like.dtype)
+        if like.layout is not torch.strided:
+            like = torch.empty(self.shape, device="meta")
+        elif not like.is_contiguous():
+            like = torch.empty_like(like, device="meta")  # The same order, without gaps.
+        self.strides = like.stride()
+        self.room = (-(-like.numel() // _ALIGNMENT) or 1) * _ALIGNMENT
 
 
 @functools.cache
@@ -53,10 +53,16 @@ class PairwiseSum:
     """`counts` are the ranks' numbers of terms. Each adds its own, in order; then all finish."""
 
     def __init__(
-        self, comm: Communicator, name: str, group: Group, counts: list[int], slots: list[Slot]
+        self,
+        comm: Communicator,
+        name: str,
+        group: Group,
+        counts: list[int],
+        slots: list[Slot],
+        pool: Pool,
     ) -> None:
         self._comm, self._name, self._group, self._slots = comm, name, group, slots
-        self._plan = _core.PairwiseSum(counts)
+        self._plan, self._empty = _core.PairwiseSum(counts), pool.empty
         self._next = sum(counts[: comm.rank])
         self._parts: list[Term] = []
 
@@ -80,20 +86,22 @@ class PairwiseSum:
                 dense.setdefault((slot.dtype, by_core[at]), []).append(at)
         flats = [
             (bucket, self._sum_bucket(bucket, is_staged))
-            for (_, is_staged), members in dense.items()
-            for bucket in buckets_of(members, lambda at: self._slots[at].nbytes)
+            for (dtype, is_staged), members in dense.items()
+            for bucket in buckets_of(
+                members, [self._slots[at].room * dtype.itemsize for at in members]
+            )
         ]
         sparse = [at for at, kind in enumerate(kinds) if kind == SPARSE]
         totals = self._sum_sparse(sparse) if sparse else []
         with self._comm.agree(self._name):
             for at, total in zip(sparse, totals, strict=True):
-                sums[at] = None if total is None else total.to(self._slots[at].like.device)
+                sums[at] = None if total is None else total.to(self._slots[at].device)
             while flats:
                 bucket, flat = flats.pop()
                 slots = [self._slots[at] for at in bucket]
-                views = _views(flat.to(slots[0].like.device), slots)
+                views = _views(flat.to(slots[0].device), slots)
                 for at, slot, view in zip(bucket, slots, views, strict=True):
-                    sums[at] = view.to(slot.like.device)
+                    sums[at] = view if slot.device == slots[0].device else view.to(slot.device)
         return sums
 
     def _survey(self) -> tuple[list[int], list[bool]]:
@@ -102,7 +110,7 @@ class PairwiseSum:
         if not count:
             return [], []
         kinds = [max(map(kind_of, column)) for column in zip(*self._parts, strict=True)]
-        devices = [slot.like.device for slot in self._slots]
+        devices = [slot.device for slot in self._slots]
         staged = {each: not nccl_carries(self._group, each) for each in set(devices)}
         found = bytearray([*(kinds or [0] * count), *(staged[each] for each in devices)])
         comm.core.all_reduce(torch.frombuffer(found, dtype=torch.uint8), "max", f"{self._name}()")
@@ -110,20 +118,20 @@ class PairwiseSum:
 
     def _sum_bucket(self, bucket: list[int], is_staged: bool) -> Tensor:
         comm, slots = self._comm, [self._slots[at] for at in bucket]
-        dtype, home = slots[0].dtype, slots[0].like.device
+        dtype, home = slots[0].dtype, slots[0].device
         device = _CPU if is_staged and comm.size > 1 else home
-        each = -(-sum(map(_room_for, slots)) // (comm.size * _ALIGNMENT)) * _ALIGNMENT
+        each = -(-sum(slot.room for slot in slots) // (comm.size * _ALIGNMENT)) * _ALIGNMENT
         # All memory comes first, so that a rank that lacks it leaves nobody waiting in NCCL.
         with comm.agree(self._name):
             own = []
             for part in self._parts:
-                flat = torch.empty(each * comm.size, dtype=dtype, device=home)
+                flat = self._empty(each * comm.size, dtype, home)
                 _move_into(_views(flat, slots), part, bucket)
                 own.append(flat.to(device))
             if comm.size == 1:
                 return own[0]
-            output = own[0] if own else torch.empty(each * comm.size, dtype=dtype, device=device)
-            scratch = torch.empty(sum(self._plan.part_counts), each, dtype=dtype, device=device)
+            output = own[0] if own else self._empty(each * comm.size, dtype, device)
+            scratch = self._empty(sum(self._plan.part_counts) * each, dtype, device).view(-1, each)
         if is_staged:
             self._plan.finish(comm.core, own, scratch, output, f"{self._name}()")
         else:
@@ -187,20 +195,11 @@ def _dense(value: Tensor) -> Tensor:
     return whole.index_put_(tuple(value.indices()), value.values())
 
 
-def _room_for(slot: Slot) -> int:
-    return max(-(-slot.like.numel() // _ALIGNMENT), 1) * _ALIGNMENT
-
-
 def _views(flat: Tensor, slots: Sequence[Slot]) -> Iterator[Tensor]:
     offset = 0
     for slot in slots:
-        like = slot.like
-        if like.layout is not torch.strided:
-            like = torch.empty(like.shape, device="meta")
-        elif not like.is_contiguous():
-            like = torch.empty_like(like, device="meta")  # The same order, without gaps.
-        yield flat.as_strided(like.shape, like.stride(), offset)
-        offset += _room_for(slot)
+        yield flat.as_strided(slot.shape, slot.strides, offset)
+        offset += slot.room
 
 
 def _move_into(views: Iterator[Tensor], part: Term, bucket: list[int]) -> None:

@@ -18,6 +18,7 @@ from instep._step import models
 from instep._step.backward import NAME, backward_over
 from instep._step.gradients import check_scaler
 from instep._step.micro_batches import MicroBatch, Share
+from instep._step.pool import Pool
 from instep._support import checks, rng
 
 _STEPS_BETWEEN_CHECKS = 100
@@ -27,10 +28,15 @@ class Step:
     """What `Steps` yields. Iterating it gives this rank's `(ids, batch)` pairs, if it has any."""
 
     def __init__(
-        self, loaded: Loaded[MicroBatches], seed: int, group: Group, check: Callable[[Pass], None]
+        self,
+        loaded: Loaded[MicroBatches],
+        seed: int,
+        group: Group,
+        check: Callable[[Pass], None],
+        pool: Pool,
     ) -> None:
         self._loaded, self._seed, self._group, self._check_pass = loaded, seed, group, check
-        self._is_seen = False
+        self._pool, self._is_seen = pool, False
 
     @functools.cached_property
     def ids(self) -> Tensor:
@@ -102,7 +108,9 @@ class Step:
         span, deal = self._loaded.span, self._loaded.deal
         counts = [len(deal.numbers(span, rank)) for rank in range(comm.size)]
         head_seed = rng.Seeds(self._seed, "head").at(self._loaded.of.epoch, span.start)
-        return Share(comm, self._group, counts, len(span), self._micro_batches(), head_seed)
+        return Share(
+            comm, self._group, counts, len(span), self._micro_batches(), head_seed, self._pool
+        )
 
     def _micro_batches(self) -> list[MicroBatch]:
         span, epoch = self._loaded.span, self._loaded.of.epoch

@@ -13,7 +13,7 @@ from instep._step.buffer_changes import BufferChanges
 from instep._step.encoding import NAME, Encoding, Rows
 from instep._step.gradients import NewGradients, set_gradients, take_gradients
 from instep._step.micro_batches import Share, gradient_slots
-from instep._step.pairwise_sum import PairwiseSum, add_terms
+from instep._step.pairwise_sum import add_terms
 from instep._step.snapshots import SavedBuffers
 from instep._support import rng
 
@@ -34,7 +34,7 @@ class StepEncoding(Encoding):
         self._sum = share.new_sum(NAME, slots)
         # Apart, because the root's place among the terms would depend on the number of ranks.
         counts = [int(rank == root) for rank in range(comm.size)]
-        self._head_sum = PairwiseSum(comm, NAME, share.group, counts, slots)
+        self._head_sum = share.new_sum(NAME, slots, counts)
 
     def forward(
         self, batches: Iterable[Any], advance: Callable[[], None]

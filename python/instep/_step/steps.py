@@ -10,6 +10,7 @@ from instep._data.batches import GlobalBatches
 from instep._data.passes import Pass, Passes
 from instep._data.shares import MicroBatches
 from instep._job.lookup import Group, communicator_of
+from instep._step.pool import Pool
 from instep._step.step import Step
 from instep._support import checks
 from instep._support.warn import warn
@@ -61,7 +62,7 @@ class Steps(Passes[MicroBatches]):
         group: Group = None,
         **data_loader_args: Any,
     ) -> None:
-        self.micro_batch_size = micro_batch_size
+        self.micro_batch_size, self._pool = micro_batch_size, Pool()
         order = global_batch_size, shuffle, seed, drop_last, sampler, batch_sampler
         self._set_up(dataset, *order, group, data_loader_args)
         self._compare_threads(communicator_of(group))
@@ -73,7 +74,7 @@ class Steps(Passes[MicroBatches]):
             ValueError: A loaded position does not fit the dataset's length or the sampler's order.
         """
         for loaded in self._pass():
-            yield (step := Step(loaded, self._seed, self._group, self._check))
+            yield (step := Step(loaded, self._seed, self._group, self._check, self._pool))
             step._raise_unseen_error()
 
     def _check_own_arguments(self) -> dict[str, Any]:
