@@ -23,7 +23,7 @@ void finish_sum(const PairwiseSum& sum, Group& group, const std::vector<py::obje
 
 }  // namespace
 
-void bind_training(py::module_& module) {
+void bind_training(const py::module_& module) {
   py::class_<PairwiseSum>(module, "PairwiseSum")
       .def(py::init([](const std::vector<std::size_t>& counts) { return PairwiseSum(counts); }))
       .def_property_readonly("part_counts", &PairwiseSum::part_counts)

@@ -203,3 +203,17 @@ def test_a_sampler_may_draw_from_numpys_generator():
 
     first, second = run(job, 2)[0]
     assert first != second and sorted(first) == sorted(second) == list(range(12))
+
+
+def test_an_order_that_release_0_1_drew_from_the_programs_numpy_seed_still_resumes():
+    class Sampler:
+        def __iter__(self):
+            return iter(np.random.permutation(12).tolist())
+
+    order = np.random.RandomState(5).permutation(12).tolist()
+    saving = instep.Loader(range(12), global_batch_size=4, sampler=order)
+    next(iter(saving))
+    loader = instep.Loader(range(12), global_batch_size=4, sampler=Sampler())
+    loader.load_state_dict(saving.state_dict())
+    np.random.seed(5)
+    assert whole_pass(loader) == order[4:]

@@ -4,7 +4,7 @@ import sys
 from types import ModuleType
 
 from instep import _data
-from instep._data import batches, entries, loader, passes, prepared, shard_sampler
+from instep._data import batches, entries, loader, position, prepared, shard_sampler
 
 
 class _Unused:
@@ -21,7 +21,7 @@ def register() -> None:
     former = {
         "instep._loading": _data,
         "instep._loading._loader": _module(
-            Loader=loader.Loader, _Pass=passes.Pass, _Batches=_Unused
+            Loader=loader.Loader, _Pass=position.Pass, _Batches=_Unused
         ),
         "instep._loading._sampler": shard_sampler,
         "instep._loading._steps": _module(SamplerOrder=batches.SamplerOrder, Steps=_Unused),

@@ -9,7 +9,8 @@ from torch import Tensor
 from instep._comm import stand_ins
 from instep._data import sampling
 from instep._data.batches import GlobalBatches, checksum
-from instep._data.passes import Pass, Passes
+from instep._data.passes import Passes
+from instep._data.position import Pass
 from instep._data.shares import EvenShares, KeyShares
 from instep._job.lookup import Group, communicator_of
 from instep._support import checks

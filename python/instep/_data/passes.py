@@ -3,52 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, TypeVar
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from instep._comm.communicator import Communicator
-from instep._comm.row_plan import require_alike
 from instep._data import fetching, loader_state, sampling
 from instep._data.batches import GlobalBatches, SamplerOrder, count_batches
+from instep._data.for_trainers import DEFAULTS, SamplerView
+from instep._data.position import Pass, require_same_pass
 from instep._data.same_data import SameData
 from instep._job.lookup import Group, calls_made, communicator_of, position
 from instep._support import checks
 from instep._support.warn import warn
 
 Deal = TypeVar("Deal", bound=Callable[[range], Sequence[Sequence[int]]])
-
-# What trainers read from a DataLoader, and its defaults.
-_LIKE_A_DATA_LOADER = {
-    "batch_size": None,
-    "collate_fn": default_collate,
-    "generator": None,
-    "multiprocessing_context": None,
-    "num_workers": 0,
-    "persistent_workers": False,
-    "pin_memory": False,
-    "prefetch_factor": None,
-    "timeout": 0,
-    "worker_init_fn": None,
-}
-
-
-@dataclasses.dataclass
-class Pass:
-    """How far one iteration has come."""
-
-    yielded: int
-    legs: list[tuple[int, int]]
-    """With keys: each batch from which the pass ran on another number of ranks, and that number."""
-    order: int | None = None
-    """The checksum of the pass's order, once it is known."""
-    weight: float = 1.0
-    running: bool = False
-    epoch: int = 0
-    is_checked: bool = False
-    """Whether the ranks have compared it."""
-    checked_models: frozenset[int] = frozenset()
-    """The ids of those whose replicas they have compared within it."""
 
 
 @dataclasses.dataclass
@@ -71,27 +39,6 @@ class _Requests:
 
     def __iter__(self) -> Iterator[fetching.Request]:
         return self.pending()
-
-
-@dataclasses.dataclass
-class _SamplerView:
-    """What a trainer finds in place of a DataLoader's samplers."""
-
-    name: str
-    set_epoch: Callable[[int], None]
-
-    def __iter__(self) -> NoReturn:
-        raise TypeError(
-            f"an instep.{self.name} cannot be rebuilt as a DataLoader, as Accelerate's "
-            "prepare_data_loader and skip_first_batches do. Iterate it as it is: it is sharded "
-            "already, and resumes by load_state_dict"
-        )
-
-    def __len__(self) -> NoReturn:
-        self.__iter__()
-
-    def __bool__(self) -> bool:
-        return True
 
 
 class Passes(Generic[Deal]):
@@ -153,19 +100,19 @@ class Passes(Generic[Deal]):
         return self._drop_last
 
     @property
-    def sampler(self) -> _SamplerView:
+    def sampler(self) -> SamplerView:
         """For `loader.sampler.set_epoch(n)`. Lightning calls that, and never exhausts a pass."""
-        return _SamplerView(self._name, self.set_epoch)
+        return SamplerView(self._name, self.set_epoch)
 
     @property
-    def batch_sampler(self) -> _SamplerView:
+    def batch_sampler(self) -> SamplerView:
         """Like `sampler`. Iterating either is a TypeError."""
         return self.sampler
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _LIKE_A_DATA_LOADER:
+        if name not in DEFAULTS:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return self._arguments.get(name, _LIKE_A_DATA_LOADER[name])
+        return self._arguments.get(name, DEFAULTS[name])
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass that of `epoch`, an integer from 0 on. Local.
@@ -354,9 +301,7 @@ class Passes(Generic[Deal]):
         """Collective."""
         current.is_checked = True
         comm = communicator_of(self._group)
-        own = current.epoch, current.yielded, self._length(), current.order
-        if comm.differing(self._name, own):
-            _explain(comm, self._name, comm.all_gather(self._name, own))
+        require_same_pass(comm, self._name, current, self._length())
         if not self._is_stream():
             self._same_data.require(comm, self._name)
 
@@ -419,16 +364,3 @@ def _requests(
 ) -> Iterator[fetching.Request]:
     for number in numbers:
         yield epoch, [(whole.indices(places), places) for places in deal(whole.span(number))]
-
-
-def _explain(comm: Communicator, name: str, everyone: list[tuple[Any, ...]]) -> None:
-    """Ends the group with the first thing in which the ranks' passes differ."""
-    places = {
-        at: f"epoch {epoch}, step {step - 1}" for at, (epoch, step, *_) in enumerate(everyone)
-    }
-    hint = "A pass that only some ranks make, or cut short, moves them to another epoch."
-    require_alike(comm, name, places, hint)
-    require_alike(comm, name, {at: f"{each[2]} samples" for at, each in enumerate(everyone)})
-    hint = "A sampler or stream that has a generator of its own needs the same seed on all ranks."
-    orders = {at: f"an order with the checksum {each[3]}" for at, each in enumerate(everyone)}
-    require_alike(comm, name, orders, hint)

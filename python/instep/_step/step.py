@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from instep._comm.communicator import Communicator
 from instep._data.fetching import Batch
-from instep._data.passes import Loaded, Pass
+from instep._data.passes import Loaded
+from instep._data.position import Pass
 from instep._data.same_model import require_same_values
 from instep._data.shares import MicroBatches
 from instep._job.lookup import Group, communicator_of

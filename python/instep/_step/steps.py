@@ -7,7 +7,8 @@ import torch
 
 from instep._comm.communicator import Communicator
 from instep._data.batches import GlobalBatches
-from instep._data.passes import Pass, Passes
+from instep._data.passes import Passes
+from instep._data.position import Pass
 from instep._data.shares import MicroBatches
 from instep._job.lookup import Group, communicator_of
 from instep._step.pool import Pool
