@@ -449,7 +449,7 @@ def test_memory_grows_with_the_logarithm_of_the_micro_batches(hosts):
             torch.testing.assert_close(model.weight.grad[:, 0], factors)
         return growth[2] - growth[1]
 
-    assert max(run(job, 2, hosts=hosts)) < 3 * 7  # Of 63 on each rank.
+    assert max(run(job, 2, hosts=hosts)) < 2 * 7  # Of 63 on each rank.
 
 
 @pytest.mark.parametrize(
