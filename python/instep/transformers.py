@@ -12,8 +12,8 @@ from accelerate.utils import find_batch_size, recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset, RandomSampler
 
+from instep._comm.combine import combine
 from instep._comm.rows import all_gather_rows
-from instep._comm.values import all_gather
 from instep._data.loader import Loader
 from instep._step.step import Step
 from instep._step.steps import Steps
@@ -124,7 +124,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         output = super().evaluation_loop(
             batches, description, prediction_loss_only, ignore_keys, metric_key_prefix
         )
-        loss_sum, count = map(sum, zip(*all_gather((batches.loss_sum, batches.count)), strict=True))
+        loss_sum, count = combine((batches.loss_sum, batches.count))
         if count:
             output.metrics[f"{metric_key_prefix}_loss"] = loss_sum / count
         return output
