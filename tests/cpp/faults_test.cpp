@@ -87,7 +87,10 @@ TEST_P(Faults, TwoRanksThatDisagreeDoNotWaitForAThird) {
     if (group.rank() == 1) raised.wait();
     const auto error =
         thrown_by<MismatchError>([&] { group.broadcast(std::span(&value, 1), group.rank()); });
-    EXPECT_THAT(error.what(), HasSubstr("has not arrived"));
+    EXPECT_THAT(error.what(), AllOf(HasSubstr("root=0"), HasSubstr("root=2")));
+    // On another host, the late rank may find the mismatch itself before it hears their verdict.
+    if (group.rank() == 1 && GetParam() > 1) return;
+    EXPECT_THAT(error.what(), HasSubstr("rank 1   has not arrived"));
     if (group.rank() != 1) raised.count_down();
   });
 }
