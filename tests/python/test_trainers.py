@@ -469,6 +469,17 @@ def test_a_loader_refuses_a_shard_as_its_order(sampler, in_batches):
     expect(launch(job, 2), ValueError, None, sampler.__name__, "would split again")
 
 
+def test_a_shard_that_all_ranks_share_is_a_subset():
+    def job(seeds):
+        shard = DistributedSampler(range(16), 2, rank=1, seed=seeds[instep.rank()])
+        loader = instep.Loader(range(16), global_batch_size=8, sampler=shard)
+        return [batch.tolist() for batch, _ in loader]
+
+    whole = list(DistributedSampler(range(16), 2, rank=1))
+    assert run(job, 2, [0, 0]) == [[whole[:4]], [whole[4:]]]
+    expect(launch(job, 2, [0, 1]), instep.MismatchError, None, "sampler")
+
+
 def test_a_subgroup_may_split_a_shard_that_its_ranks_share():
     def job():
         group, _ = torch.distributed.new_subgroups(2)

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from instep._comm.communicator import Communicator
 from instep._data import fetching, loader_state, sampling
 from instep._data.batches import GlobalBatches, SamplerOrder, count_batches
 from instep._data.for_trainers import DEFAULTS, SamplerView
@@ -77,8 +78,12 @@ class Passes(Generic[Deal]):
             self._make_data_loader()  # It checks the arguments.
             call.terms.update(length=self._length(), **self._settings())
             call.terms.update(self._check_own_arguments())
-            if self._sampler is not None:
-                call.terms["sampler"] = self._global_batches().checksum()
+            order = {"sampler": self._global_batches().checksum()} if self._sampler else {}
+            orders = (sampler, batch_sampler, getattr(batch_sampler, "sampler", None))
+            shard = next((each for each in orders if isinstance(each, DistributedSampler)), None)
+            call.terms.update(order if shard is None else {"sampler": "a DistributedSampler"})
+        if shard is not None:
+            self._require_common_shard(comm, shard, order)
         if not self._is_stream():
             self._same_data.require(comm, self._name)
 
@@ -210,8 +215,6 @@ class Passes(Generic[Deal]):
             )
         if not self._is_stream():
             sampling.length_of(self.dataset)
-        for order in (sampler, batch_sampler, getattr(batch_sampler, "sampler", None)):
-            self._refuse_shard(order)
         self.global_batch_size: int | None = None
         self._sampler = None
         if batch_sampler is not None:
@@ -225,14 +228,17 @@ class Passes(Generic[Deal]):
         if sampler is not None:
             self._sampler = SamplerOrder(sampler, self._seed, of_batches=False)
 
-    def _refuse_shard(self, order: Any) -> None:
-        # A subgroup may well split a shard that all of its ranks have in common.
-        is_whole_job = position(self._group)[1] == position(None)[1] > 1
-        if is_whole_job and isinstance(order, DistributedSampler) and order.num_replicas > 1:
+    def _require_common_shard(
+        self, comm: Communicator, shard: DistributedSampler[Any], order: dict[str, int]
+    ) -> None:
+        """Collective. A shard that all ranks have in common is only a subset."""
+        if comm.differing(self._name, shard.rank):
             raise ValueError(
-                f"{type(order).__name__} gives one rank's share, which {self._name} would split "
+                f"{type(shard).__name__} gives one rank's share, which {self._name} would split "
                 "again. Leave it out, and pass shuffle=True or a sampler of the whole dataset"
             )
+        with comm.agree(self._name, **order):
+            pass
 
     def _equip(self) -> None:
         self._same_data = SameData(self.dataset, self._arguments)
