@@ -1,12 +1,14 @@
 // instep and MPI in the same processes, taking turns: mpirun -n RANKS versus_mpi [OPERATION
 // [BYTES]]
 //
-// Prints CSV. A size is a rank's whole buffer, or 4 bytes a block where that is more. Before each
-// call the input is written anew, and after it every element of the result is verified.
+// Prints a line of CSV for each turn of each contender. A size is a rank's whole buffer, or 4 bytes
+// a block where that is more. Before each call the input is written anew, and after it every
+// element of the result is verified.
 #include <mpi.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <functional>
@@ -30,59 +32,121 @@ float value_of(int rank, std::size_t index, int turn) {
   return static_cast<float>(static_cast<int>(index & 1023U) + rank + (turn & 63));
 }
 
+constexpr std::size_t line = 64 / sizeof(float);
+
+/// To a cache line, as torch's tensors are. At some other offsets glibc's memcpy is very slow.
+Floats aligned(Floats memory) {
+  return memory.subspan(-reinterpret_cast<std::uintptr_t>(memory.data()) / sizeof(float) % line);
+}
+
 struct Contender {
   std::string name;
+  Floats input;
   std::function<void()> call;
   /// Tells whether the result of turn `turn` is right.
   std::function<bool(int turn)> verify;
 };
 
-struct Contest {
-  std::size_t input_count;
-  std::vector<Contender> contenders;
+/// instep, MPI, and perhaps a local loop that shows the limit.
+using Contest = std::vector<Contender>;
+
+/// A word that ranks 0 and 1 pass back and forth, through neither library.
+class Flag {
+ public:
+  explicit Flag(int rank) : rank_(rank) {
+    MPI_Aint bytes = rank == 0 ? 4096 : 0;
+    int unit = 1;
+    MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, MPI_COMM_WORLD, static_cast<void*>(&word_),
+                            &window_);
+    MPI_Win_shared_query(window_, 0, &bytes, &unit, static_cast<void*>(&word_));
+    if (rank == 0) *word_ = 0;
+    MPI_Barrier(MPI_COMM_WORLD);
+  }
+  Flag(const Flag&) = delete;
+  Flag& operator=(const Flag&) = delete;
+  ~Flag() {
+    if (std::uncaught_exceptions() == 0) MPI_Win_free(&window_);  // It would wait for all ranks.
+  }
+
+  /// The seconds that one pass takes. They show whether the two cores share a cache.
+  double latency() {
+    constexpr int passes = 200;
+    pass(2);
+    const Clock::time_point start = Clock::now();
+    pass(passes);
+    return std::chrono::duration<double>(Clock::now() - start).count() / passes;
+  }
+
+ private:
+  void pass(int times) {
+    const std::atomic_ref word(*word_);  // Relaxed: it guards no data.
+    for (const int end = passed_ + times; passed_ < end; ++passed_) {
+      if (passed_ % 2 != rank_) continue;
+      while (word.load(std::memory_order_relaxed) != passed_) {
+      }
+      word.store(passed_ + 1, std::memory_order_relaxed);
+    }
+  }
+
+  int rank_;
+  int passed_ = 0;
+  int* word_ = nullptr;
+  MPI_Win window_{};
 };
 
 class Bench {
  public:
   explicit Bench(instep::Group world)
-      : world_(std::move(world)), me_(world_.rank()), ranks_(world_.size()) {}
+      : world_(std::move(world)), me_(world_.rank()), ranks_(world_.size()), flag_(me_) {}
 
   void run(const std::string& operation, std::size_t bytes) {
     const auto ranks = static_cast<std::size_t>(ranks_);
     count_ = bytes / sizeof(float);
     block_ = std::max<std::size_t>(1, count_ / ranks);
-    input_.assign(std::max(count_, block_ * ranks), 0);
-    output_.assign(input_.size(), 1);
-    const Contest contest = contest_of(operation);
+    const std::size_t length = std::max(count_, block_ * ranks);
+    std::vector<float> memory(2 * (length + (2 * line)), 1);
+    const Floats input = aligned(memory).first(length);
+    const Floats output = aligned(Floats(memory).last(length + line)).first(length);
+    instep::Shared<float> shared_input(length);
+    instep::Shared<float> shared_output(length);
+    Contest contest = contest_of(operation, input, output);
+    if (operation != "barrier" && operation != "ping_pong") {
+      contest.push_back(contest_of(operation, shared_input, shared_output).front());
+      contest.back().name = "shared";
+    }
     const int rounds = bytes <= (1U << 20U) ? 20 : 5;
     int burst = bytes <= (64U << 10U) ? 100 : 20;
     if (bytes > (1U << 20U)) burst = bytes > (25U << 20U) ? 1 : 4;
-    std::vector<std::vector<double>> seconds(contest.contenders.size());
-    for (int round = 0, turn = 0; round <= rounds; ++round) {
-      for (std::size_t who = 0; who < seconds.size(); ++who) {
-        for (int call = 0; call < burst; ++call) {
-          const double taken = time_one(contest, contest.contenders[who], ++turn);
-          if (round > 0) seconds[who].push_back(taken);  // The first round warms up.
-        }
-      }
-    }
-    for (std::size_t who = 0; who < seconds.size(); ++who) {
-      std::vector<double>& times = seconds[who];
-      world_.all_reduce(std::span(times), Op::max);
-      std::ranges::sort(times);
-      if (me_ == 0) {
-        std::cout << operation << ',' << bytes << ',' << ranks_ << ','
-                  << contest.contenders[who].name << ',' << times[times.size() / 2] << '\n'
-                  << std::flush;
+    for (int round = 0; round <= rounds; ++round) {
+      for (const Contender& contender : contest) {
+        const double before = latency();
+        const double seconds = median_of(contender, burst);
+        const double after = latency();
+        if (me_ != 0 || round == 0) continue;  // The first round warms up.
+        std::cout << operation << ',' << bytes << ',' << contender.name << ',' << seconds << ','
+                  << before << ',' << after << '\n';
       }
     }
   }
 
  private:
+  [[nodiscard]] bool is_crowded() const { return ranks_ > ::sysconf(_SC_NPROCESSORS_ONLN); }
+  double latency() { return is_crowded() || me_ > 1 ? 0 : flag_.latency(); }
+
+  /// Of the slowest rank's times.
+  double median_of(const Contender& contender, int calls) {
+    std::vector<double> times(static_cast<std::size_t>(calls));
+    for (double& taken : times) taken = time_one(contender, ++turn_);
+    world_.all_reduce(std::span(times), Op::max);
+    std::ranges::sort(times);
+    return times[times.size() / 2];
+  }
+
   /// Ranks start at one instant of the host's clock, so that no library's barrier gives anybody a
   /// head start; each rank's time runs from that instant.
-  double time_one(const Contest& contest, const Contender& contender, int turn) {
-    for (std::size_t i = 0; i < contest.input_count; ++i) input_[i] = value_of(me_, i, turn);
+  double time_one(const Contender& contender, int turn) {
+    const Floats input = contender.input;
+    for (std::size_t i = 0; i < input.size(); ++i) input[i] = value_of(me_, i, turn);
     const Clock::time_point start = common_instant();
     contender.call();
     const std::chrono::duration<double> taken = Clock::now() - start;
@@ -92,7 +156,7 @@ class Bench {
   }
 
   Clock::time_point common_instant() {
-    const bool crowded = ranks_ > ::sysconf(_SC_NPROCESSORS_ONLN);
+    const bool crowded = is_crowded();
     const auto lead = std::chrono::microseconds(crowded ? 25 * ranks_ : 3);
     world_.barrier();
     auto ticks = (Clock::now() + lead).time_since_epoch().count();
@@ -115,12 +179,11 @@ class Bench {
   }
 
   /// Block `from` of the output is rank `from`'s input from `offset` on.
-  [[nodiscard]] auto holds_blocks(std::size_t offset) {
-    return [this, offset](int turn) {
+  [[nodiscard]] auto holds_blocks(Floats output, std::size_t offset) {
+    return [this, output, offset](int turn) {
       bool right = true;
       for (int from = 0; from < ranks_; ++from) {
-        const Floats block =
-            Floats(output_).subspan(static_cast<std::size_t>(from) * block_, block_);
+        const Floats block = output.subspan(static_cast<std::size_t>(from) * block_, block_);
         right = right && holds(block, [=](std::size_t i, int t) {
                   return value_of(from, offset + i, t);
                 })(turn);
@@ -135,27 +198,27 @@ class Bench {
     };
   }
 
-  static Contest between(std::size_t input_count, const std::function<bool(int)>& verify,
+  static Contest between(Floats input, const std::function<bool(int)>& verify,
                          std::function<void()> ours, std::function<void()> theirs) {
-    return {input_count, {{"instep", std::move(ours), verify}, {"mpi", std::move(theirs), verify}}};
+    return {{"instep", input, std::move(ours), verify}, {"mpi", input, std::move(theirs), verify}};
   }
 
-  Contest contest_of(const std::string& operation) {
-    const Floats data = Floats(input_).first(count_);
-    const Floats blocks = Floats(input_).first(block_ * static_cast<std::size_t>(ranks_));
-    const Floats out = Floats(output_).first(blocks.size());
+  Contest contest_of(const std::string& operation, Floats input, Floats output) {
+    const Floats data = input.first(count_);
+    const Floats blocks = input.first(block_ * static_cast<std::size_t>(ranks_));
+    const Floats out = output.first(blocks.size());
     const auto count = static_cast<int>(count_);
     const auto block = static_cast<int>(block_);
     const std::size_t own = static_cast<std::size_t>(me_) * block_;
     if (operation == "all_reduce") {
       Contest contest = between(
-          count_, holds(data, sum_from(0)), [=, this] { world_.all_reduce(data, Op::sum); },
+          data, holds(data, sum_from(0)), [=, this] { world_.all_reduce(data, Op::sum); },
           [=] {
             MPI_Allreduce(MPI_IN_PLACE, data.data(), count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
           });
-      contest.contenders.push_back(
-          {"x += y",
-           [data, y = output_.data()] {
+      contest.push_back(
+          {"x += y", data,
+           [data, y = output.data()] {
              for (std::size_t i = 0; i < data.size(); ++i) data[i] += y[i];
            },
            holds(data, [me = me_](std::size_t i, int turn) { return value_of(me, i, turn) + 1; })});
@@ -163,18 +226,19 @@ class Bench {
     }
     if (operation == "broadcast") {
       Contest contest = between(
-          count_, holds(data, [](std::size_t i, int turn) { return value_of(0, i, turn); }),
+          data, holds(data, [](std::size_t i, int turn) { return value_of(0, i, turn); }),
           [=, this] { world_.broadcast(data, 0); },
           [=] { MPI_Bcast(data.data(), count, MPI_FLOAT, 0, MPI_COMM_WORLD); });
-      const Floats copy = Floats(output_).first(count_);
-      contest.contenders.push_back(
-          {"memcpy", [=] { std::memcpy(copy.data(), data.data(), data.size_bytes()); },
+      const Floats copy = output.first(count_);
+      contest.push_back(
+          {"memcpy", data, [=] { std::memcpy(copy.data(), data.data(), data.size_bytes()); },
            holds(copy, [me = me_](std::size_t i, int turn) { return value_of(me, i, turn); })});
       return contest;
     }
     if (operation == "all_gather") {
       return between(
-          block_, holds_blocks(0), [=, this] { world_.all_gather(blocks.first(block_), out); },
+          blocks.first(block_), holds_blocks(out, 0),
+          [=, this] { world_.all_gather(blocks.first(block_), out); },
           [=] {
             MPI_Allgather(blocks.data(), block, MPI_FLOAT, out.data(), block, MPI_FLOAT,
                           MPI_COMM_WORLD);
@@ -182,7 +246,7 @@ class Bench {
     }
     if (operation == "reduce_scatter") {
       return between(
-          blocks.size(), holds(out.first(block_), sum_from(own)),
+          blocks, holds(out.first(block_), sum_from(own)),
           [=, this] { world_.reduce_scatter(blocks, out.first(block_), Op::sum); },
           [=] {
             MPI_Reduce_scatter_block(blocks.data(), out.data(), block, MPI_FLOAT, MPI_SUM,
@@ -191,15 +255,15 @@ class Bench {
     }
     if (operation == "all_to_all") {
       return between(
-          blocks.size(), holds_blocks(own), [=, this] { world_.all_to_all(blocks, out); },
+          blocks, holds_blocks(out, own), [=, this] { world_.all_to_all(blocks, out); },
           [=] {
             MPI_Alltoall(blocks.data(), block, MPI_FLOAT, out.data(), block, MPI_FLOAT,
                          MPI_COMM_WORLD);
           });
     }
-    if (operation == "ping_pong") return ping_pong(data, Floats(output_).first(count_));
+    if (operation == "ping_pong") return ping_pong(data, output.first(count_));
     return between(
-        0, [](int) { return true; },  // A barrier has no result.
+        {}, [](int) { return true; },  // A barrier has no result.
         [this] { world_.barrier(); }, [] { MPI_Barrier(MPI_COMM_WORLD); });
   }
 
@@ -216,7 +280,7 @@ class Bench {
     };
     const auto count = static_cast<int>(count_);
     return between(
-        count_,
+        data,
         holds(back,
               [server = me_ & ~1](std::size_t i, int turn) { return value_of(server, i, turn); }),
         rally([=, this](Floats x) { world_.send(x, partner); },
@@ -230,26 +294,30 @@ class Bench {
   instep::Group world_;
   int me_;
   int ranks_;
+  Flag flag_;
+  int turn_ = 0;
   std::size_t count_ = 0;
   std::size_t block_ = 0;
-  std::vector<float> input_;
-  std::vector<float> output_;
 };
+
+void run_all(const std::vector<std::string>& only) {
+  Bench bench(instep::Group::from_environment());
+  for (const std::string operation : {"barrier", "all_reduce", "broadcast", "all_gather",
+                                      "reduce_scatter", "all_to_all", "ping_pong"}) {
+    if (!only.empty() && operation != only[0]) continue;
+    if (operation == "barrier" || only.size() > 1) {
+      bench.run(operation, only.size() > 1 ? std::stoul(only[1]) : 0);
+      continue;
+    }
+    for (const std::size_t bytes : sizes) bench.run(operation, bytes);
+  }
+}
 
 }  // namespace
 
 int main(int count, char** arguments) try {
   MPI_Init(&count, &arguments);
-  Bench bench(instep::Group::from_environment());
-  for (const std::string operation : {"barrier", "all_reduce", "broadcast", "all_gather",
-                                      "reduce_scatter", "all_to_all", "ping_pong"}) {
-    if (count > 1 && operation != arguments[1]) continue;
-    if (operation == "barrier" || count > 2) {
-      bench.run(operation, count > 2 ? std::stoul(arguments[2]) : 0);
-      continue;
-    }
-    for (const std::size_t bytes : sizes) bench.run(operation, bytes);
-  }
+  run_all({arguments + 1, arguments + count});
   MPI_Finalize();
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

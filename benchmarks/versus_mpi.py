@@ -1,30 +1,82 @@
-"""Runs the C++ comparison with Open MPI, prints its table and draws its plot.
+"""Runs the C++ comparison with an MPI, prints its tables and draws its plot.
 
-`make bench-mpi` builds the program and runs this. Open MPI's mpirun must be on the PATH.
+`make bench-mpi` builds the program and runs this, with Open MPI's mpirun on the PATH.
+`make bench-intel-mpi` does the same for Intel MPI, which it installs.
 """
 
 import argparse
 import csv
+import functools
 import os
 import re
 import statistics
 import subprocess
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from instep._cli.bench.timing import duration, size
 from instep._cli.table import Table
 
-# Seconds by ranks and operation, then by bytes, then by contender.
-Results = dict[tuple[int, str], dict[int, dict[str, float]]]
+Launcher = Callable[..., subprocess.CompletedProcess[str]]
+# Median seconds by operation, then by bytes, then by contender.
+Results = dict[str, dict[int, dict[str, float]]]
+
+OURS = {"instep": "ordinary memory", "shared": "shared buffers"}
 LIMITS = ("x += y", "memcpy")
+FAR_FROM = (
+    130e-9  # A flag passes in 20 to 90 ns through a shared cache, and in 150 or more without.
+)
+CORES = len(os.sched_getaffinity(0))
 
 
-def mpirun(ranks: int, *words: object) -> subprocess.CompletedProcess[str]:
-    command = ["mpirun", "--allow-run-as-root", "--mca", "btl", "self,sm", "-n", str(ranks)]
-    if ranks > len(os.sched_getaffinity(0)):
-        command += ["--oversubscribe", "--bind-to", "none"]  # Open MPI then yields when idle.
-    return subprocess.run([*command, *map(str, words)], capture_output=True, text=True, check=True)
+class Turn(NamedTuple):
+    operation: str
+    bytes: int
+    contender: str
+    seconds: float
+    latencies: tuple[float, float]
+    """Of a flag between ranks 0 and 1, before and after; 0 if ranks outnumber cores."""
+
+
+def run(*words: object, **variables: str) -> subprocess.CompletedProcess[str]:
+    command, env = list(map(str, words)), {**os.environ, **variables}
+    return subprocess.run(command, capture_output=True, text=True, check=True, env=env)
+
+
+def open_mpi(ranks: int, *words: object) -> subprocess.CompletedProcess[str]:
+    # Told that it lacks cores, Open MPI yields when idle.
+    crowded = ["--oversubscribe", "--bind-to", "none"] if ranks > CORES else []
+    return run(
+        "mpirun",
+        "--allow-run-as-root",
+        "--mca",
+        "btl",
+        "self,sm",
+        "--mca",
+        "osc",
+        "sm",
+        "-n",
+        ranks,
+        *crowded,
+        *words,
+    )
+
+
+def intel_mpi(prefix: Path, ranks: int, *words: object) -> subprocess.CompletedProcess[str]:
+    crowded = {"I_MPI_WAIT_MODE": "1", "I_MPI_PIN": "0"} if ranks > CORES else {}
+    return run(
+        prefix / "bin/mpiexec.hydra",
+        "-launcher",
+        "fork",
+        "-n",
+        ranks,
+        *words,
+        I_MPI_ROOT=str(prefix),
+        I_MPI_FABRICS="shm",
+        **crowded,
+    )
 
 
 def components(program: Path) -> str:
@@ -32,7 +84,7 @@ def components(program: Path) -> str:
     verbose = [
         w for part in ("pml", "btl", "smsc", "coll") for w in ("--mca", f"{part}_base_verbose", 10)
     ]
-    log = mpirun(2, *verbose, program, "all_reduce", 1 << 20).stderr
+    log = open_mpi(2, *verbose, program, "all_reduce", 1 << 20).stderr
     patterns = {
         "pml": r"select: component (\w+) selected",
         "btl": r"Using (\w+) btl",
@@ -44,83 +96,135 @@ def components(program: Path) -> str:
     return "\n  ".join([version, *(f"{part}: {'; '.join(names)}" for part, names in found.items())])
 
 
-def measure(program: Path, rank_counts: list[int], only: list[str]) -> Results:
-    results: Results = defaultdict(lambda: defaultdict(dict))
-    for ranks in rank_counts:
-        for row in csv.reader(mpirun(ranks, program, *only).stdout.splitlines()):
-            operation, count, _, contender, seconds = row
-            results[ranks, operation][int(count)][contender] = float(seconds)
-        print(table(results, ranks), flush=True)
+def turns_in(output: str) -> list[Turn]:
+    return [
+        Turn(operation, int(count), contender, float(seconds), (float(before), float(after)))
+        for operation, count, contender, seconds, before, after in csv.reader(output.splitlines())
+    ]
+
+
+def by_placement(turns: list[Turn]) -> dict[str, list[Turn]]:
+    """A virtual machine's cores move. A turn in which they did so belongs to neither kind."""
+    if not any(turns[0].latencies):
+        return {f"on {CORES} cores": turns}
+    kinds = {
+        "near": [turn for turn in turns if max(turn.latencies) < FAR_FROM],
+        "far": [turn for turn in turns if min(turn.latencies) >= FAR_FROM],
+    }
+    return {
+        f"{kind} cores (a flag takes {statistics.median(t.latencies[0] for t in own) * 1e9:.0f} ns)": own
+        for kind, own in kinds.items()
+        if own
+    }
+
+
+def medians(turns: list[Turn]) -> Results:
+    """Leaves out a size at which some contender has had fewer than three turns."""
+    seconds: dict[tuple[str, int], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    contenders: dict[str, set[str]] = defaultdict(lambda: {"instep", "mpi"})
+    for turn in turns:
+        seconds[turn.operation, turn.bytes][turn.contender].append(turn.seconds)
+        contenders[turn.operation].add(turn.contender)
+    results: Results = defaultdict(dict)
+    for (operation, count), times in sorted(seconds.items()):
+        if all(len(times[name]) >= 3 for name in contenders[operation]):
+            results[operation][count] = {name: statistics.median(times[name]) for name in times}
     return results
 
 
-def table(results: Results, ranks: int) -> Table:
+def speedups(by_size: dict[int, dict[str, float]], name: str) -> dict[int, float]:
+    return {count: times["mpi"] / times[name] for count, times in by_size.items() if name in times}
+
+
+def table(title: str, results: Results, peer: str) -> Table:
     rows = []
-    for (count, operation), by_size in results.items():
-        if count != ranks:
-            continue
-        ratios = [times["mpi"] / times["instep"] for times in by_size.values()]
-        for (count, times), ratio in zip(by_size.items(), ratios, strict=True):
-            limit = [
-                f"{times['instep'] / times[name]:.2f} of {name}" for name in LIMITS if name in times
-            ]
-            timings = duration(times["instep"]), duration(times["mpi"])
-            rows.append([operation, size(count), *timings, f"{ratio:.2f}", "".join(limit)])
-        if len(ratios) > 1:
-            rows.append(
-                [
-                    operation,
-                    "geometric mean",
-                    "",
-                    "",
-                    f"{statistics.geometric_mean(ratios):.2f}",
-                    "",
-                ]
+    for operation, by_size in results.items():
+        for count, times in by_size.items():
+            row = [operation, size(count), duration(times["mpi"])]
+            for name in OURS:
+                seconds = times.get(name)
+                row += [duration(seconds), f"{times['mpi'] / seconds:.2f}"] if seconds else ["", ""]
+            limits = (
+                " and ".join(f"{times[name] / times[limit]:.2f}" for name in OURS) + f" of {limit}"
+                for limit in LIMITS
+                if limit in times
             )
-    return Table(
-        f"\n{ranks} ranks", ["", "size", "instep", "Open MPI", "times faster", "time"], rows
-    )
+            rows.append([*row, "".join(limits)])
+        if len(by_size) > 1:
+            row = [operation, f"geometric mean of {len(by_size)}", ""]
+            for name in OURS:
+                ratios = speedups(by_size, name).values()
+                row += ["", f"{statistics.geometric_mean(ratios):.2f}" if ratios else ""]
+            rows.append([*row, ""])
+    ours = [word for memory in OURS.values() for word in (memory, "times faster")]
+    return Table(f"\n{title}", ["", "size", peer, *ours, "time"], rows)
 
 
-def plot(results: Results, path: Path) -> None:
+def plot(by_title: dict[str, Results], peer: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rank_counts = sorted({ranks for ranks, _ in results})
-    figure = Figure(figsize=(4 * len(rank_counts), 3.6), layout="constrained")
-    panels = figure.subplots(1, len(rank_counts), sharey=True, squeeze=False)[0]
-    for (ranks, operation), by_size in results.items():
-        panel = panels[rank_counts.index(ranks)]
-        ratios = [times["mpi"] / times["instep"] for times in by_size.values()]
-        panel.plot(ratios, marker="o", markersize=4, label=operation)
-        if len(ratios) > 1:
-            panel.set_xticks(range(len(ratios)), map(size, by_size), fontsize=8)
-    for ranks, panel in zip(rank_counts, panels, strict=True):
-        panel.axhline(1, color="black", linewidth=0.8)
-        panel.set_title(f"{ranks} ranks on {len(os.sched_getaffinity(0))} cores")
-        panel.set_yscale("log", base=2)
-        panel.yaxis.set_major_formatter("{x:g}")
-        panel.grid(alpha=0.3)
-    panels[0].set_ylabel("times faster than Open MPI")
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=7, fontsize=8
-    )
-    figure.savefig(path, dpi=90)
+    figure = Figure(figsize=(3.6 * len(by_title), 6), layout="constrained")
+    grid = figure.subplots(len(OURS), len(by_title), sharex=True, sharey=True, squeeze=False)
+    everything = [item for results in by_title.values() for item in results.items()]
+    counts = sorted({count for _, by_size in everything for count in by_size if count})
+    operations = sorted({operation for operation, by_size in everything if 0 not in by_size})
+    lines = {}
+    for panels, (name, memory) in zip(grid, OURS.items(), strict=True):
+        panels[0].set_ylabel(f"times faster than {peer},\n{memory}")
+        for panel, (title, results) in zip(panels, by_title.items(), strict=True):
+            for colour, operation in enumerate(operations):
+                ratios = speedups(results.get(operation, {}), name)
+                places = [counts.index(count) for count in ratios]
+                (lines[operation],) = panel.plot(
+                    places, list(ratios.values()), f"C{colour}o-", markersize=4
+                )
+            panel.axhline(1, color="black", linewidth=0.8)
+            panel.set_title(title, fontsize=9)
+            panel.set_xticks(range(len(counts)), map(size, counts), fontsize=8)
+            panel.set_yscale("log", base=2)
+            panel.yaxis.set_major_formatter("{x:g}")
+            panel.grid(alpha=0.3)
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=6, fontsize=9)
+    figure.savefig(path, dpi=80)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path, help="the built versus_mpi")
+    parser.add_argument("--intel", type=Path, metavar="PREFIX", help="if it links to Intel MPI")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8], help="even numbers")
     parser.add_argument("--only", nargs=1, default=[], metavar="OPERATION")
+    parser.add_argument(
+        "--runs", type=int, default=1, help="more meet more placements of the cores"
+    )
     parser.add_argument("--plot", type=Path, default=Path("build/versus-mpi.png"))
     arguments = parser.parse_args()
     if any(ranks < 2 or ranks % 2 for ranks in arguments.ranks):
         parser.error("--ranks takes even numbers, since ping-pong is played in pairs")
+    if arguments.runs < 1:
+        parser.error("--runs must be at least 1")
+    launch: Launcher = open_mpi
+    peer = "Open MPI"
+    by_title = {}
     try:
-        print(components(arguments.program))
-        plot(measure(arguments.program, arguments.ranks, arguments.only), arguments.plot)
+        if arguments.intel:
+            launch, peer = functools.partial(intel_mpi, arguments.intel.resolve()), "Intel MPI"
+        else:
+            print(components(arguments.program))
+        for ranks in arguments.ranks:
+            runs = (
+                launch(ranks, arguments.program, *arguments.only) for _ in range(arguments.runs)
+            )
+            turns = turns_in("".join(each.stdout for each in runs))
+            if not turns:
+                parser.error(f"there is no operation {arguments.only[0]}")
+            for placement, own in by_placement(turns).items():
+                if results := medians(own):
+                    by_title[title := f"{ranks} ranks, {placement}"] = results
+                    print(table(title, results, peer), flush=True)
     except subprocess.CalledProcessError as error:
         raise SystemExit(error.stderr) from error
+    plot(by_title, peer, arguments.plot)
     print(f"\nThe plot is in {arguments.plot}")
 
 

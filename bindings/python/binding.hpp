@@ -16,6 +16,7 @@ namespace py = pybind11;
 
 // Each adds the calls of one folder of src/ to `instep._core`.
 void bind_group(py::module_& module);
+void bind_host(py::module_& module);
 void bind_bootstrap(py::module_& module);
 void bind_coordination(py::module_& module);
 void bind_rows(py::module_& module);

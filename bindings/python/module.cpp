@@ -178,6 +178,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(set_python_error);
   module.def("retire", [] { interpreter->retire(); });
   bind_group(module);
+  bind_host(module);
   bind_bootstrap(module);
   bind_coordination(module);
   bind_rows(module);

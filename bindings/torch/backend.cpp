@@ -3,6 +3,8 @@
 #include <array>
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 
 #include "guard/guarded_work.hpp"
 #include "sparse.hpp"
@@ -139,6 +141,14 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   torch::jit::Stack arguments{holder, options->group_name, job_ranks, options->timeout.count()};
   c10::Dispatcher::singleton().findSchemaOrThrow("instep::join", "").callBoxed(arguments);
   return holder->getBackend(c10::DeviceType::CPU);
+}
+
+at::Tensor Backend::allocateTensor(long count, at::TensorOptions options) {
+  if (!options.device().is_cpu() || count <= 0) return at::empty({count}, options);
+  auto memory = detail::Access::allocate(
+      group_, static_cast<std::size_t>(count) * options.dtype().itemsize());
+  std::byte* const data = memory.get();
+  return at::from_blob(data, {count}, [held = std::move(memory)](void*) {}, options);
 }
 
 std::uint64_t Backend::getSequenceNumberForGroup() {

@@ -35,6 +35,10 @@ class Backend final : public c10d::Backend {
   void shutdown() override { detail::Access::close(group_); }
   void abort() override { detail::Access::abort(group_); }
 
+  /// DDP and FSDP2 ask for their buffers here. The CPU has no index.
+  bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
+  at::Tensor allocateTensor(long count, at::TensorOptions options) override;
+
   /// Makes barriers wait for the current stream of such a device, as its own backend's would.
   void await_in_barriers(c10::DeviceType device) { barrier_device_ = device; }
 

@@ -6,3 +6,4 @@
 #include "instep/once.hpp"     // IWYU pragma: export
 #include "instep/rows.hpp"     // IWYU pragma: export
 #include "instep/shard.hpp"    // IWYU pragma: export
+#include "instep/shared.hpp"   // IWYU pragma: export

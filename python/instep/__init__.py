@@ -6,6 +6,7 @@ import torch as _  # noqa: F401
 from instep import active, federated
 from instep._comm.combine import combine
 from instep._comm.rows import all_gather_rows, gather_rows
+from instep._comm.shared import shared_zeros
 from instep._comm.top_k import top_k
 from instep._comm.values import all_gather, barrier, broadcast, gather, once, scatter
 from instep._data import former_names as _former_names
@@ -56,6 +57,7 @@ __all__ = [
     "prepare",
     "rank",
     "scatter",
+    "shared_zeros",
     "spawn",
     "stragglers",
     "top_k",

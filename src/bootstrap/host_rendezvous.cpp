@@ -17,7 +17,7 @@
 namespace instep::detail {
 namespace {
 
-/// Travels with the rank's board and its liveness descriptor.
+/// Travels with the rank's board, its liveness descriptor and its heap.
 struct Hello {
   int version = protocol_version;  // These two come first in every version.
   int rank = 0;
@@ -63,7 +63,8 @@ std::vector<int> numbers_of(const std::vector<os::Fd>& fds) {
 LocalPeer local_peer_from(int pid, std::uint64_t pid_namespace, std::vector<os::Fd> fds) {
   return {.board = os::Mapping(fds.at(0), os::Mapping::Mode::read),
           .process = os::ProcessHandle(pid_namespace == os::pid_namespace() ? pid : 0,
-                                       std::move(fds.at(1)))};
+                                       std::move(fds.at(1))),
+          .heap = os::held_once(std::move(fds.at(2)))};
 }
 
 bool is_crowded(const std::map<int, Peer>& peers, bool is_whole_job) {
@@ -158,6 +159,7 @@ class Rendezvous {
                 .crowded = process_state.crowded()};
     me.fds.push_back(process_state.board().file().duplicate());
     me.fds.push_back(os::own_liveness());
+    me.fds.push_back(process_state.heap().file().duplicate());
     return me;
   }
 

@@ -18,8 +18,8 @@ struct Host {
 };
 
 /// The first of `ranks` listens on the socket `name`, and hands each of the others the shared
-/// memory and everybody's board and liveness descriptor. Nothing polls a bell here, so `waiter`
-/// must wake by itself.
+/// memory and everybody's board, liveness descriptor and heap. Nothing polls a bell here, so
+/// `waiter` must wake by itself.
 Host rendezvous_on_host(const std::string& name, const Ranks& ranks, Members& members,
                         const Settings& settings, Waiter& waiter);
 

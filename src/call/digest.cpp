@@ -34,17 +34,27 @@ CallDigest digest_of(const Call& call, Position me) {
     digest.longest = own.bytes();
     return digest;
   }
-  const auto hash_of = [](int from, int to, const ConstBuffer& block) {
+  const auto hash_of = [](int from, int to, std::uint64_t signature) {
     const auto pair = static_cast<std::uint64_t>(from) << 32U | static_cast<std::uint64_t>(to);
-    return hash_with(pair, signature_of(block));
+    return hash_with(pair, signature);
   };
+  // Equal blocks have one signature, which is worked out once.
+  const bool sends_alike = call.input.listed().empty();
+  const bool expects_alike = call.output.listed().empty();
+  std::optional<std::uint64_t> sent;
+  std::optional<std::uint64_t> expected;
   for (int peer = 0; peer < me.size; ++peer) {
-    if (const auto block = outgoing(call, me, peer)) {
-      digest.balance += hash_of(me.rank, peer, *block);
-      digest.longest = std::max<std::uint64_t>(digest.longest, block->bytes());
+    if (is_sender(call, me.rank) && is_receiver(call, peer)) {
+      if (!sent || !sends_alike) {
+        const ConstBuffer block = outgoing(call, me, peer).value();
+        sent = signature_of(block);
+        digest.longest = std::max<std::uint64_t>(digest.longest, block.bytes());
+      }
+      digest.balance += hash_of(me.rank, peer, *sent);
     }
-    if (const auto block = incoming(call, me, peer)) {
-      digest.balance -= hash_of(peer, me.rank, *block);
+    if (is_sender(call, peer) && is_receiver(call, me.rank)) {
+      if (!expected || !expects_alike) expected = signature_of(incoming(call, me, peer).value());
+      digest.balance -= hash_of(peer, me.rank, *expected);
     }
   }
   return digest;

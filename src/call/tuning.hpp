@@ -13,8 +13,9 @@ inline constexpr std::size_t cache_line = 64;
 /// CPUs fetch cache lines in pairs, so words with different writers stand this far apart.
 inline constexpr std::size_t apart = 2 * cache_line;
 
-// Shared memory per rank: two stages, and the message rings to all peers together.
-inline constexpr std::size_t stage_bytes = 2 * MiB;
+// Shared memory per rank: two stages, and the lanes and the message rings to all peers together.
+inline constexpr std::size_t stage_bytes = 1 * MiB;
+inline constexpr std::size_t lanes_bytes = 2 * MiB;
 inline constexpr std::size_t rings_bytes = 3 * MiB;
 inline constexpr std::size_t largest_ring = 1 * MiB;
 
@@ -31,7 +32,7 @@ struct Cut {
 
 // clang-format off
 //                                pieces  least      most
-inline constexpr Cut two_way      {1,     256 * KiB, 256 * KiB};  // Every rank writes and reads.
+inline constexpr Cut two_way      {1,     128 * KiB, 128 * KiB};  // Every rank writes and reads.
 inline constexpr Cut one_way      {8,     8 * KiB,   128 * KiB};  // Readers overlap the writer.
 inline constexpr Cut crowded      {1,     1 * MiB,   1 * MiB};    // A step costs context switches.
 // clang-format on
@@ -39,10 +40,21 @@ inline constexpr Cut crowded      {1,     1 * MiB,   1 * MiB};    // A step cost
 /// What one round of a collective, or one piece of a message, carries between hosts.
 inline constexpr std::size_t network_chunk = 4 * MiB;
 
-/// From here on, an all-reduce of more than two ranks gives each rank a slice to reduce.
+/// From here on, an all-reduce gives each rank a slice to reduce.
 inline constexpr std::size_t sliced_all_reduce_from = 16 * KiB;
+/// From here on, a block in a shared buffer is used in place, which takes a closing step.
+inline constexpr std::size_t in_place_from = 32 * KiB;
+inline constexpr std::size_t crowded_in_place_from = 256 * KiB;
+/// What a rank writes into its peers' buffers between two looks for their failure.
+inline constexpr std::size_t in_place_piece = 1 * MiB;
 /// From here on, a call's output is taken not to fit the cache, and is written past it.
 inline constexpr std::size_t beyond_cache_from = 16 * MiB;
+
+// See StageWriter. Non-temporal stores must win clearly, since they slow a near reader down.
+inline constexpr std::size_t timed_run = 4 * KiB;
+inline constexpr unsigned writes_between_timings = 16;
+inline constexpr double non_temporal_margin = 1.25;
+
 /// Up to here, a message is sent without waiting for its receive.
 inline constexpr std::size_t eager_message = 16 * KiB;
 /// What a rank may hold of such messages that it has not received, divided among its peers.

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "instep/detail/access.hpp"
 #include "kernels/kernels.hpp"
 
 namespace instep::detail::flat {
@@ -220,17 +221,19 @@ double total_weight(Group& group, const Outcome& outcome, double weight,
 
 void average(Group& group, Tensors tensors, double weight, const CallOptions& options) {
   std::vector<Buffer> batch;
-  std::vector<double> sum;
+  std::shared_ptr<std::byte> memory;
   const Outcome reserved = attempt([&] {
     batch.reserve(tensors.size() + (batch_length / tile) + 1);
-    sum.reserve(std::min(length(tensors), batch_length + tile));
+    memory =
+        Access::allocate(group, std::min(length(tensors), batch_length + tile) * sizeof(double));
   });
   const double total = total_weight(group, reserved, weight, options);
   std::size_t filled = 0;
   const auto finish_batch = [&] {
-    sum.assign(std::exchange(filled, 0), 0.0);
+    const std::span sum(reinterpret_cast<double*>(memory.get()), std::exchange(filled, 0));
+    std::ranges::fill(sum, 0.0);
     accumulate(batch, weight, sum);
-    group.all_reduce(std::span(sum), Op::sum, options);
+    group.all_reduce(sum, Op::sum, options);
     for (double& value : sum) value /= total;
     write(sum, batch);
     batch.clear();

@@ -16,6 +16,10 @@ Work Access::start(const Group& group, Call call, Completion completion) {
 
 void Access::expect_unseen_wait(const Work& work) { work.task_->expect_unseen_wait(); }
 
+std::shared_ptr<std::byte> Access::allocate(const Group& group, std::size_t bytes) {
+  return core(group).pool().take(bytes);
+}
+
 void Access::attach(const Group& group, const std::shared_ptr<Network>& network) {
   for (const auto& engine : core(group).parts().engines) engine->attach(network);
 }

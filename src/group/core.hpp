@@ -5,6 +5,7 @@
 
 #include "group/call_queue.hpp"
 #include "group/mailbox.hpp"
+#include "host/shared_pool.hpp"
 #include "monitor/process_state.hpp"
 
 namespace instep::detail {
@@ -33,6 +34,8 @@ class Core {
   [[nodiscard]] GroupState& group_state() const { return *parts_.group_state; }
   [[nodiscard]] Position me() const { return group_state().me(); }
   [[nodiscard]] std::int64_t handle() const { return handle_; }
+  /// For buffers that instep or torch makes for this group's collectives.
+  [[nodiscard]] const SharedPool& pool() const { return pool_; }
   CallQueue& queue(Sequence sequence) { return queues_[index_of(sequence)]; }
   [[nodiscard]] bool is_inherited() const { return generation_ != os::fork_generation(); }
 
@@ -70,6 +73,7 @@ class Core {
   PerSequence<Context> contexts_;
   PerSequence<CallQueue> queues_;
   Mailbox mailbox_;
+  SharedPool pool_;
   std::uint64_t serials_ = 0;
 };
 

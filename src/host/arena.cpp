@@ -8,7 +8,7 @@ std::size_t Arena::ring_bytes(int local_size) {
 }
 
 std::size_t Arena::stride_for(int local_size) {
-  return page + (2 * tuning::stage_bytes) +
+  return page + (2 * tuning::stage_bytes) + tuning::lanes_bytes +
          (static_cast<std::size_t>(local_size) * ring_bytes(local_size));
 }
 
@@ -20,11 +20,14 @@ os::Fd Arena::create(int local_size) {
 Arena::Arena(const os::Fd& file, int local_size)
     : memory_(file, os::Mapping::Mode::write),
       local_size_(local_size),
-      stride_(stride_for(local_size)) {}
+      stride_(stride_for(local_size)),
+      lane_bytes_(tuning::lanes_bytes / static_cast<std::size_t>(std::max(1, local_size - 1)) /
+                  tuning::apart * tuning::apart) {}
 
 std::span<std::byte> Arena::ring(int from, int to) const {
   const std::size_t bytes = ring_bytes(local_size_);
-  return {stage(from, 0) + (2 * tuning::stage_bytes) + (static_cast<std::size_t>(to) * bytes),
+  return {stage(from, 0) + (2 * tuning::stage_bytes) + tuning::lanes_bytes +
+              (static_cast<std::size_t>(to) * bytes),
           bytes};
 }
 

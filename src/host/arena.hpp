@@ -14,12 +14,17 @@ namespace instep::detail {
 
 /// What a rank posts at one step of a collective. A tiny payload shares the flag's cache line.
 struct alignas(tuning::apart) Signal {
-  std::atomic<std::uint64_t> step;
+  std::atomic<std::uint64_t> step;  ///< Its number, and in the lowest bits its Sources.
   CallDigest digest;
   std::array<std::byte, 96> payload;
 };
 
-/// For each local rank: two signals, two stages, and a ring to each peer.
+/// The place of `peer` among the ranks other than `rank`.
+constexpr std::size_t index_among_peers(int rank, int peer) {
+  return static_cast<std::size_t>(peer > rank ? peer - 1 : peer);
+}
+
+/// For each local rank: two signals, two stages, and a lane and a ring to each peer.
 class Arena {
  public:
   /// Set by the rank that makes the arena, before any other has it.
@@ -39,7 +44,20 @@ class Arena {
   [[nodiscard]] std::byte* stage(int rank, std::uint64_t step) const {
     return start_of(rank) + page + ((step % 2) * tuning::stage_bytes);
   }
+  [[nodiscard]] std::size_t lane_bytes() const { return lane_bytes_; }
+  [[nodiscard]] std::byte* lane(int from, int to) const {
+    return stage(from, 0) + (2 * tuning::stage_bytes) + (index_among_peers(from, to) * lane_bytes_);
+  }
   [[nodiscard]] std::span<std::byte> ring(int from, int to) const;
+
+  /// Whether a rank has failed while its shared buffers were on offer.
+  [[nodiscard]] std::atomic<bool>& withdrawn() const {
+    return *reinterpret_cast<std::atomic<bool>*>(memory_.data() + tuning::apart);
+  }
+  /// Whether `rank` may be writing into its peers' shared buffers.
+  [[nodiscard]] std::atomic<bool>& writing(int rank) const {
+    return *reinterpret_cast<std::atomic<bool>*>(start_of(rank) + (2 * sizeof(Signal)));
+  }
 
   /// The size of the pieces of a block of `bytes`, as tuned for this host and within `room`.
   [[nodiscard]] std::size_t piece_bytes(const tuning::Cut& cut, std::size_t bytes,
@@ -61,6 +79,7 @@ class Arena {
   os::Mapping memory_;
   int local_size_;
   std::size_t stride_;
+  std::size_t lane_bytes_;
 };
 
 }  // namespace instep::detail

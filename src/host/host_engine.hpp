@@ -3,9 +3,9 @@
 
 #include <deque>
 
+#include "host/in_place.hpp"
 #include "host/ring_link.hpp"
-#include "host/stepper.hpp"
-#include "kernels/kernels.hpp"
+#include "host/staged.hpp"
 
 namespace instep::detail {
 
@@ -21,36 +21,19 @@ class HostEngine final : public Engine {
 
   /// One step without data, for a call that spans hosts: returns this host's digests, merged.
   CallDigest agree(const CallDigest& digest, Waiter& waiter, const Ranks& needed) {
-    return stepper_.exchange(digest, waiter, needed);
+    return stepper_.exchange(digest, Sources::none, waiter, needed).digest;
   }
 
  private:
-  /// How a sender lays out its stage: one lane for all, or one for each other rank.
-  struct Lanes {
-    std::size_t width;
-    std::size_t total;
-  };
-
-  void step(const CallDigest& digest, Waiter& waiter);
-  [[nodiscard]] Lanes lanes_for(const Call& call, std::size_t longest) const;
-
-  void stream(const Call& call, const CallDigest& digest, Waiter& waiter);
-  void stage(const Call& call, Lanes lanes, std::size_t round);
-  [[nodiscard]] const std::byte* staged(const Call& call, int from, Lanes lanes,
-                                        std::size_t round) const;
-  void copy_out(const Call& call, std::size_t round);
-  void reduce_out(const Call& call, Lanes lanes, std::size_t round);
-
-  void all_reduce_in_slices(const Call& call, const CallDigest& digest, Waiter& waiter);
-  void reduce_inputs(const Call& call, std::span<std::byte> output);
+  void run_from(Sources own, const Call& call, const CallDigest& digest, Waiter& waiter);
 
   const LocalRanks& local_;
   Arena arena_;
-  const kernels::Kernels& kernels_;
   Position me_;
   Stepper stepper_;
+  Staged staged_;
+  InPlace in_place_;
   std::deque<RingLink> links_;
-  std::vector<const std::byte*> inputs_;  // By local rank, for the kernel.
 };
 
 }  // namespace instep::detail

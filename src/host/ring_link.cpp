@@ -41,9 +41,11 @@ std::pair<std::byte*, RingLink::Cursor> RingLink::Ring::body(const Cursor& at,
   return {data.data() + (skipped == 0 ? offset : 0), {at.slots + 1, at.bytes + skipped + run}};
 }
 
-RingLink::RingLink(const Arena& arena, int rank, int peer, os::Doorbell& peer_bell)
+RingLink::RingLink(const Arena& arena, int rank, int peer, os::Doorbell& peer_bell,
+                   const kernels::Kernels& kernels)
     : arena_(arena),
       peer_bell_(peer_bell),
+      writer_(kernels),
       out_(arena.ring(rank, peer)),
       in_(arena.ring(peer, rank)) {}
 
@@ -71,7 +73,7 @@ bool RingLink::try_send(const Packet& packet) {
   }
   // The slot's first line comes last and in one go, since the reader is polling it.
   kernels::copy_bytes(std::as_bytes(std::span(packet.note)), body + packet.payload.size());
-  kernels::copy_bytes(packet.payload, body);
+  writer_.write(packet.payload, body);
   Slot& slot = out_.slot(written_);
   slot.frame = packet.frame;
   slot.stamp.store(end.slots, std::memory_order_release);  // Publishes the frame and its body.

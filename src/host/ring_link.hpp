@@ -3,6 +3,7 @@
 
 #include "call/link.hpp"
 #include "host/arena.hpp"
+#include "host/stage_writer.hpp"
 #include "os/doorbell.hpp"
 
 namespace instep::detail {
@@ -10,7 +11,8 @@ namespace instep::detail {
 /// Each ring has one writer and one reader, so a rank that dies holds up nobody else.
 class RingLink final : public Link {
  public:
-  RingLink(const Arena& arena, int rank, int peer, os::Doorbell& peer_bell);
+  RingLink(const Arena& arena, int rank, int peer, os::Doorbell& peer_bell,
+           const kernels::Kernels& kernels);
 
   [[nodiscard]] std::size_t eager_bytes() const override;
   [[nodiscard]] std::size_t piece_bytes(std::size_t total) const override;
@@ -46,6 +48,7 @@ class RingLink final : public Link {
 
   const Arena& arena_;
   os::Doorbell& peer_bell_;
+  StageWriter writer_;
   Ring out_;
   Ring in_;
   Cursor written_;

@@ -16,7 +16,9 @@ struct Reduction {
   std::size_t count;
   DType dtype;
   Op op;
-  int divisor;  ///< What Op::average divides the sum by.
+  int divisor;                         ///< What Op::average divides the sum by.
+  std::byte* const* copies = nullptr;  ///< Further outputs, on the same terms.
+  int copy_count = 0;
 };
 
 struct Kernels {
@@ -27,6 +29,8 @@ struct Kernels {
   void (*narrow)(std::byte* output, const float* input, std::size_t count, DType dtype);
   /// For an output too large for the cache: it is written without first being read.
   void (*copy_past_cache)(std::byte* output, const std::byte* input, std::size_t bytes);
+  /// Empties `lane` into `output` and fills it from `input`, in one pass.
+  void (*refill)(std::byte* lane, std::byte* output, const std::byte* input, std::size_t bytes);
 };
 
 bool is_defined(Op op, DType dtype);

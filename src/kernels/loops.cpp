@@ -131,6 +131,13 @@ void divide(T* values, size_t count, const Reduction& job) {
   }
 }
 
+/// Done tile by tile, while the results are in the first-level cache.
+void copy_results(const Reduction& job, size_t offset, size_t bytes) {
+  for (int i = 0; i < job.copy_count; ++i) {
+    std::memcpy(job.copies[i] + offset, job.output + offset, bytes);
+  }
+}
+
 template <class T, class Combine>
 void fold(const Reduction& job, Combine combine) {
   constexpr size_t tile = tile_bytes / sizeof(T);
@@ -147,6 +154,7 @@ void fold(const Reduction& job, Combine combine) {
     }
     if (last == 0) std::memmove(output, so_far, count * sizeof(T));
     divide(output, count, job);
+    copy_results(job, first * sizeof(T), count * sizeof(T));
   }
 }
 
@@ -165,6 +173,7 @@ void fold_widened(const Reduction& job, Combine combine) {
     }
     divide(partial, count, job);
     narrow(job.output + offset, partial, count, job.dtype);
+    copy_results(job, offset, count * sizeof(uint16_t));
   }
 }
 
@@ -255,6 +264,17 @@ void copy_past_cache(std::byte* output, const std::byte* input, size_t bytes) {
   std::memcpy(output + done, input + done, bytes - done);
 }
 
+void refill(std::byte* lane, std::byte* output, const std::byte* input, size_t bytes) {
+  constexpr size_t run = 32;  // A fixed size compiles to vector moves.
+  size_t done = 0;
+  for (; done + run <= bytes; done += run) {
+    std::memcpy(output + done, lane + done, run);
+    std::memcpy(lane + done, input + done, run);
+  }
+  std::memcpy(output + done, lane + done, bytes - done);
+  std::memcpy(lane + done, input + done, bytes - done);
+}
+
 }  // namespace
 
 extern const Kernels INSTEP_ISA;
@@ -262,6 +282,7 @@ const Kernels INSTEP_ISA{.name = INSTEP_ISA_NAME,
                          .reduce = reduce,
                          .widen = widen,
                          .narrow = narrow,
-                         .copy_past_cache = copy_past_cache};
+                         .copy_past_cache = copy_past_cache,
+                         .refill = refill};
 
 }  // namespace instep::kernels

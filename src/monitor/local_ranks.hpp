@@ -11,6 +11,7 @@ namespace instep::detail {
 struct LocalPeer {
   os::Mapping board;
   os::ProcessHandle process;
+  std::shared_ptr<const os::Fd> heap;  ///< The file of its os::SharedHeap.
 };
 
 /// A rank's position in `ranks` is its local rank.

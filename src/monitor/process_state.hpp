@@ -9,6 +9,7 @@
 
 #include "monitor/board.hpp"
 #include "monitor/members.hpp"
+#include "os/shared_heap.hpp"
 
 namespace instep::detail {
 
@@ -21,6 +22,7 @@ class ProcessState {
 
   [[nodiscard]] std::uint64_t process() const { return process_; }
   [[nodiscard]] Board& board() { return board_; }
+  [[nodiscard]] os::SharedHeap& heap() const { return *heap_; }
 
   /// Whether this host has more ranks than cores. Relaxed: it only tunes how to wait.
   [[nodiscard]] bool crowded() const { return crowded_.load(std::memory_order_relaxed); }
@@ -62,6 +64,8 @@ class ProcessState {
 
   const std::uint64_t process_;
   Board board_;
+  // Held even while it is empty, since peers have its file.
+  const std::shared_ptr<os::SharedHeap> heap_ = os::SharedHeap::of_this_process();
   std::atomic<bool> crowded_{false};
   std::atomic<std::uint64_t> serials_{0};
   // Their use counts, less one, are the numbers of user threads and of running callbacks.

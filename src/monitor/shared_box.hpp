@@ -26,14 +26,17 @@ class SharedBox {
     version_.store(version, std::memory_order_relaxed);
     // Release on every word: a reader that sees one also sees the odd version.
     size_.store(bytes.size(), std::memory_order_release);
-    for (std::size_t first = 0; first < bytes.size(); first += word_bytes) {
+    const std::size_t whole_words = bytes.size() / word_bytes;
+#pragma GCC unroll 16  // Every call writes a box of about that many words.
+    for (std::size_t index = 0; index < whole_words; ++index) {
       std::uint64_t word = 0;
-      if (first + word_bytes <= bytes.size()) {
-        std::memcpy(&word, bytes.data() + first, word_bytes);  // A fixed size compiles to a load.
-      } else {
-        bytes.copy(reinterpret_cast<char*>(&word), word_bytes, first);
-      }
-      words_[first / word_bytes].store(word, std::memory_order_release);
+      std::memcpy(&word, bytes.data() + (index * word_bytes), word_bytes);
+      words_[index].store(word, std::memory_order_release);
+    }
+    if (bytes.size() % word_bytes != 0) {
+      std::uint64_t word = 0;
+      bytes.copy(reinterpret_cast<char*>(&word), word_bytes, whole_words * word_bytes);
+      words_[whole_words].store(word, std::memory_order_release);
     }
     version_.store(version + 1, std::memory_order_release);  // Publishes the words.
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <utility>
 
 #include "os/fd.hpp"
@@ -11,12 +12,20 @@ namespace instep::os {
 /// Zeroed memory of a size that nobody can change. `name` shows only in /proc.
 Fd create_shared_memory(const char* name, std::size_t bytes);
 
-/// All of a memory file, mapped. A forked child does not inherit it.
+/// A memory file that starts empty, and can only grow.
+Fd create_growing_memory(const char* name);
+
+/// One descriptor for each file, however many of this process's groups receive it.
+std::shared_ptr<const Fd> held_once(Fd file);
+
+/// The start of a memory file, mapped. A forked child does not inherit it.
 class Mapping {
  public:
   enum class Mode : bool { read, write };
 
+  /// All of it.
   Mapping(const Fd& file, Mode mode);
+  Mapping(const Fd& file, Mode mode, std::size_t bytes);
   Mapping(Mapping&& other) noexcept
       : data_(std::exchange(other.data_, nullptr)),
         size_(other.size_),

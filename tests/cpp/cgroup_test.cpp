@@ -1,4 +1,4 @@
-// CPU quotas, read from made-up trees of /proc and /sys.
+// CPU quotas and memory limits, read from made-up trees of /proc and /sys.
 #include "os/cgroup.hpp"
 
 #include <gtest/gtest.h>
@@ -48,6 +48,21 @@ class Cgroup : public testing::Test {
   const std::string root =
       testing::TempDir() + "instep-cgroup-" + std::to_string(os::random_number());
 };
+
+TEST_F(Cgroup, AvailableMemoryIsTheLeastThatTheHostAndAnyGroupHaveLeft) {
+  write("/proc/meminfo", "MemTotal: 900 kB\nMemAvailable: 70 kB\nSwapFree: 30 kB");
+  mount_v2();
+  mount("/", "/sys/fs/cgroup/memory", "cgroup cgroup rw,memory");
+  join("0::/pod/job\n4:memory:/old");
+  write("/sys/fs/cgroup/pod/job/memory.max", "max");
+  EXPECT_EQ(os::available_memory(root), 102'400);
+  write("/sys/fs/cgroup/pod/memory.max", "9000");
+  write("/sys/fs/cgroup/pod/memory.stat", "anon 1000\nfile 7000\nshmem 500\nanon_thp 1");
+  EXPECT_EQ(os::available_memory(root), 7500);
+  write("/sys/fs/cgroup/memory/old/memory.limit_in_bytes", "5000");
+  write("/sys/fs/cgroup/memory/old/memory.stat", "rss 1\ntotal_rss 4000\ntotal_shmem 2000");
+  EXPECT_EQ(os::available_memory(root), 0);
+}
 
 TEST_F(Cgroup, NoFilesMeanNoLimit) {
   EXPECT_EQ(os::cgroup_cpu_limit(root + "/missing"), INT_MAX);

@@ -19,7 +19,7 @@ class Conformance : public testing::TestWithParam<Placement> {
  protected:
   static void run(const std::function<void(Group&)>& body) { run_ranks(GetParam(), body); }
 
-  static void try_all(const std::vector<std::size_t>& sizes) {
+  static void try_all(const std::vector<std::size_t>& sizes, Memory memory = Memory::ordinary) {
     const bool one_host = std::ranges::max(GetParam()) == 0;
     run([&](Group& group) {
       int turn = 0;
@@ -33,6 +33,7 @@ class Conformance : public testing::TestWithParam<Placement> {
                                  .uneven = uneven,
                                  .asynchronous = turn % 5 == 0,
                                  .rounds = one_host,
+                                 .memory = memory,
                                  .seed = static_cast<std::uint64_t>(turn)})
                 ->check();
           }
@@ -59,6 +60,16 @@ TEST_P(Conformance, EveryCollectiveMatchesItInManySmallChunks) {
   try_all({2044, 17'000});
 }
 
+TEST_P(Conformance, SharedBuffersGiveTheSameBits) {
+  try_all({0, 4, 40'000, 1'200'004}, Memory::shared);
+}
+
+TEST_P(Conformance, RanksMayMixSharedAndOrdinaryMemory) {
+  const Setting chunks("INSTEP_CHUNK_BYTES", "64");  // Also the least that is used in place.
+  try_all({60, 64, 100, 2044, 17'000}, Memory::mixed);
+  try_all({64, 100, 2044}, Memory::shared);
+}
+
 TEST_P(Conformance, SixteenBitFloatsAreRoundedOnce) {
   run([](Group& group) {
     // 2048 + 1 is 2048 in float16, but 2048 + 1 + 1 is 2050 if it is summed in float32.
@@ -69,6 +80,10 @@ TEST_P(Conformance, SixteenBitFloatsAreRoundedOnce) {
     std::vector<std::uint16_t> values(9000, own);
     group.all_reduce({values.data(), values.size(), DType::float16}, Op::sum);
     EXPECT_THAT(values, Each(expected));
+    Shared<std::uint16_t> shared(140'001);
+    std::ranges::fill(shared, own);
+    group.all_reduce({shared.data(), shared.size(), DType::float16}, Op::sum);
+    EXPECT_EQ(std::ranges::count(shared, expected), std::ssize(shared));
     const std::vector<std::uint16_t> blocks(static_cast<std::size_t>(group.size()), own);
     group.reduce_scatter(ConstBuffer(blocks.data(), blocks.size(), DType::float16),
                          {values.data(), 1, DType::float16}, Op::sum);

@@ -7,6 +7,7 @@
 #include "call/summary.hpp"
 #include "group/core.hpp"
 #include "host/arena.hpp"
+#include "instep/shared.hpp"
 
 namespace instep::test {
 namespace {
@@ -39,19 +40,20 @@ class TypedTrial final : public Trial {
     output_ = in_place ? input_ : std::vector<T>(expected_.size(), guard);
     output_.push_back(guard);
     expected_.push_back(guard);
-    const std::span output = std::span(output_).first(output_.size() - 1);
-    call(group, std::span(input_),
-         recipe.uneven ? ConstBlocks(std::span(input_), sent) : ConstBlocks(std::span(input_)),
-         output, recipe.uneven && !received.empty() ? Blocks(output, received) : Blocks(output));
+    const std::span input = placed(input_, shared_input_, 0);
+    result_ = placed(output_, shared_output_, 1);
+    const std::span output = result_.first(result_.size() - 1);
+    call(group, input, recipe.uneven ? ConstBlocks(input, sent) : ConstBlocks(input), output,
+         recipe.uneven && !received.empty() ? Blocks(output, received) : Blocks(output));
   }
 
   void check() override {
     if (work_) work_->wait();
-    const auto wrong = std::ranges::mismatch(output_, expected_).in1;
-    if (wrong == output_.end()) return;
+    const auto wrong = std::ranges::mismatch(result_, expected_).in1;
+    if (wrong == result_.end()) return;
     throw std::logic_error(std::string(name_of(recipe_.operation)) + " of " +
                            std::to_string(recipe_.bytes) + " bytes is wrong at element " +
-                           std::to_string(wrong - output_.begin()));
+                           std::to_string(wrong - result_.begin()));
   }
 
  private:
@@ -60,6 +62,18 @@ class TypedTrial final : public Trial {
   static std::size_t append(std::vector<T>& to, const std::vector<T>& values) {
     to.insert(to.end(), values.begin(), values.end());
     return values.size();
+  }
+
+  /// `values`, or a copy that starts a few elements into `shared`.
+  std::span<T> placed(std::vector<T>& values, Shared<T>& shared, std::uint64_t side) const {
+    const std::uint64_t draw = hash_with(recipe_.seed + side, static_cast<std::uint64_t>(me_));
+    if (recipe_.memory == Memory::ordinary || (recipe_.memory == Memory::mixed && draw % 2 == 0)) {
+      return values;
+    }
+    shared = Shared<T>(values.size() + (draw % 5));
+    const std::span view = std::span(shared).last(values.size());
+    std::ranges::copy(values, view.begin());
+    return view;
   }
 
   [[nodiscard]] std::vector<T> block(int from, int to) const {
@@ -138,6 +152,9 @@ class TypedTrial final : public Trial {
   int root_;
   std::vector<T> input_;
   std::vector<T> output_;
+  Shared<T> shared_input_;
+  Shared<T> shared_output_;
+  std::span<T> result_;
   std::vector<T> expected_;
   std::optional<Work> work_;
 };
@@ -172,7 +189,8 @@ Recipe Recipe::random(std::mt19937_64& random, std::size_t most_bytes) {
                               tuning::cache_line,    sizeof(detail::Signal::payload),
                               tuning::one_way.least, tuning::sliced_all_reduce_from,
                               tuning::eager_message, tuning::two_way.most,
-                              tuning::crowded.most,  tuning::network_chunk};
+                              tuning::crowded.most,  tuning::network_chunk,
+                              tuning::in_place_from, tuning::crowded_in_place_from};
   std::size_t bytes = most_bytes + 1;
   while (bytes > most_bytes) bytes = one_of(random, thresholds);
   Recipe recipe{
@@ -185,6 +203,7 @@ Recipe Recipe::random(std::mt19937_64& random, std::size_t most_bytes) {
       .bytes = std::max<std::size_t>(bytes + (random() % 17), 8) - 8,
       .uneven = random() % 2 == 0,
       .asynchronous = random() % 3 == 0,
+      .memory = one_of(random, std::array{Memory::ordinary, Memory::shared, Memory::mixed}),
       .seed = random()};
   if (recipe.op == Op::average) recipe.dtype = DType::float64;
   return recipe;

@@ -19,6 +19,9 @@ inline constexpr auto collectives =
                    Operation::all_reduce, Operation::gather, Operation::all_gather,
                    Operation::scatter, Operation::reduce_scatter, Operation::all_to_all});
 
+/// Where the buffers lie. With `mixed`, the seed decides for each buffer of each rank.
+enum class Memory : std::uint8_t { ordinary, shared, mixed };
+
 /// The same on every rank.
 struct Recipe {
   Operation operation = Operation::barrier;
@@ -30,6 +33,7 @@ struct Recipe {
   bool asynchronous = false;
   /// Floats whose sums round. These match the model only where the order of summing is its own.
   bool rounds = false;
+  Memory memory = Memory::ordinary;
   std::uint64_t seed = 0;
 
   /// Sizes lie around each of the engine's thresholds, up to `most_bytes`.

@@ -1,7 +1,8 @@
 // A long run of real processes, outside CI: instep_soak [CALLS [KILLS]]
 //
 // First random programs, checked against the serial model. Then jobs in which one rank is killed
-// at a random moment; every other rank must have right values to the end, and then raise.
+// at a random moment; every other rank must have right values to the end, and then raise. Calls use
+// ordinary memory and shared buffers, and a rank must end with no descriptor of theirs open.
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -28,7 +29,7 @@ std::ptrdiff_t entries_in(const char* folder) {
 
 /// Forks the ranks, and returns once all have joined. Each exits with 0 if `body` returns true.
 template <class Body>
-std::vector<pid_t> start_job(int ranks, Body body) {
+std::vector<pid_t> start_job(int ranks, bool small_pieces, Body body) {
   const std::string name = std::to_string(instep::os::random_number());
   std::array<int, 2> joined{};
   if (::pipe(joined.data()) != 0) instep::os::fail("open a pipe");
@@ -39,7 +40,10 @@ std::vector<pid_t> start_job(int ranks, Body body) {
     const auto descriptors = entries_in("/proc/self/fd");
     bool good = false;
     try {
-      Group group = instep::detail::join_by_name(name, {.position = {rank, ranks}});
+      instep::detail::JoinRequest request{.position = {rank, ranks}};
+      // So that small calls too take many rounds, and use shared buffers in place.
+      if (small_pieces) request.settings.chunk_bytes = 4096;
+      Group group = instep::detail::join_by_name(name, request);
       group.barrier();
       ::close(joined[1]);
       good = body(group);
@@ -93,12 +97,13 @@ int main(int count, char** arguments) try {
   const auto files = entries_in("/dev/shm");
   int failures = 0;
   for (long job = 0; job * calls_per_job < calls; ++job) {
-    failures += count_failures(start_job(2 + static_cast<int>(job % 7), [&](Group& group) {
-      instep::test::run_random_program(group, static_cast<std::uint64_t>(job),
-                                       std::min(calls_per_job, calls - (job * calls_per_job)),
-                                       most_bytes);
-      return true;
-    }));
+    failures +=
+        count_failures(start_job(2 + static_cast<int>(job % 7), job % 2 == 0, [&](Group& group) {
+          instep::test::run_random_program(group, static_cast<std::uint64_t>(job),
+                                           std::min(calls_per_job, calls - (job * calls_per_job)),
+                                           most_bytes);
+          return true;
+        }));
   }
   std::mt19937_64 random(static_cast<std::uint64_t>(kills));
   Clock::duration slowest{};
@@ -106,7 +111,8 @@ int main(int count, char** arguments) try {
     const int ranks = 2 + static_cast<int>(job % 7);
     const std::uint64_t seed = random();
     const auto victim = static_cast<int>(random() % static_cast<unsigned>(ranks));
-    const auto pids = start_job(ranks, [&](Group& group) { return survives(group, seed, victim); });
+    const auto pids =
+        start_job(ranks, job % 2 == 0, [&](Group& group) { return survives(group, seed, victim); });
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 50'000));
     const pid_t pid = pids[static_cast<std::size_t>(victim)];
     const auto killed_at = Clock::now();

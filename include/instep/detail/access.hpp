@@ -35,6 +35,9 @@ struct Access {
   /// Why the next collective would fail; null if it would not.
   static std::exception_ptr failure(const Group& group);
 
+  /// Uninitialised memory from the group's pool of shared buffers.
+  static std::shared_ptr<std::byte> allocate(const Group& group, std::size_t bytes);
+
   static void attach(const Group& group, const std::shared_ptr<Network>& network);
   /// Finishes the queued collectives, then leaves the group.
   static void close(const Group& group);

@@ -65,6 +65,7 @@ def _milliseconds(timeout: timedelta) -> int:
 def _create(options: Any, _backend_options: object) -> Any:
     global _default_timeout, _barrier_device
     c10d.skip_debug_wrapper()
+    c10d.let_ddp_allocate_from_backend()
     job_ranks = options.global_ranks_in_group
     if not job_ranks:  # These may be left from an earlier job in this process.
         _default_timeout = None

@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from instep import _core
 from instep._comm.communicator import Communicator
 from instep._comm.nccl import nccl_carries
+from instep._comm.shared import Pool
 from instep._job.lookup import Group
 from instep._support import checks
 from instep._torch.autograd import gradient_type, leaves_of, zero_gradient
@@ -163,7 +165,12 @@ def _sum_bucket(
     in_place = len(bucket) == 1 and first.is_contiguous() and first.device == device
     with comm.agree(name) as copied:
         copied.flag = not in_place
-        flat = first.view(-1) if in_place else torch.cat([g.reshape(-1).to(device) for g in bucket])
+        if in_place:
+            flat = first.view(-1)
+        else:
+            pool, count = Pool(_core.pool_of(comm.core)), sum(each.numel() for each in bucket)
+            flat = pool.empty(count, first.dtype, device)
+            torch.cat([each.reshape(-1).to(device) for each in bucket], out=flat)
     if by_core:
         comm.core.all_reduce(flat, "sum", f"{name}()")
     else:

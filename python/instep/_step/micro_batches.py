@@ -6,10 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from instep._comm.communicator import Communicator
+from instep._comm.shared import Pool
 from instep._data.fetching import Batch
 from instep._job.lookup import Group
 from instep._step.pairwise_sum import PairwiseSum, Slot
-from instep._step.pool import Pool
 from instep._torch.autograd import gradient_type
 
 

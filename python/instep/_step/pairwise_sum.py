@@ -13,9 +13,9 @@ from torch import Tensor
 from instep import _core
 from instep._comm.communicator import Communicator
 from instep._comm.nccl import nccl_carries
+from instep._comm.shared import Pool
 from instep._job.lookup import Group
 from instep._step.gradients import DENSE, SPARSE, buckets_of, kind_of
-from instep._step.pool import Pool
 from instep._torch import objects
 
 Term = list[Tensor | None]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from instep._comm.communicator import Communicator
+from instep._comm.shared import Pool
 from instep._data.fetching import Batch
 from instep._data.passes import Loaded
 from instep._data.position import Pass
@@ -19,7 +20,6 @@ from instep._step import models
 from instep._step.backward import NAME, backward_over
 from instep._step.gradients import check_scaler
 from instep._step.micro_batches import MicroBatch, Share
-from instep._step.pool import Pool
 from instep._support import checks, rng
 
 _STEPS_BETWEEN_CHECKS = 100

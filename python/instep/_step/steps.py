@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from instep._comm.communicator import Communicator
+from instep._comm.shared import Pool
 from instep._data.batches import GlobalBatches
 from instep._data.passes import Passes
 from instep._data.position import Pass
 from instep._data.shares import MicroBatches
 from instep._job.lookup import Group, communicator_of
-from instep._step.pool import Pool
 from instep._step.step import Step
 from instep._support import checks
 from instep._support.warn import warn

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import re
 from collections.abc import Callable
 from datetime import timedelta
@@ -91,6 +92,12 @@ def replace_gloo(create: Callable[..., Any]) -> None:
 
     c10d._new_process_group_helper = make_renamed_group
     dist.Backend.default_device_backend_map["cpu"] = BACKEND
+
+
+def let_ddp_allocate_from_backend() -> None:
+    """The variable would change NCCL's buckets too, so it is left alone where there is a GPU."""
+    if not torch.cuda.device_count():
+        os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
 
 
 @functools.cache

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from instep import _core
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
+from instep._comm.shared import Pool
 from instep._job.lookup import Group, communicator_of
 from instep._support import checks
 from instep._support.rng import Kind, derive_seed, seeded
@@ -23,6 +25,7 @@ from instep.federated._state import independent_state
 from instep.federated._strategies import FedAvg, Strategy
 
 _NAME = "rounds"
+_LONGEST_SHARED = 4 << 20
 _LABEL = f"{_NAME}()"
 _UNSEEDED: tuple[Kind, ...] = ("numpy", "python")  # `train` has client.seed for those.
 
@@ -141,8 +144,7 @@ class _Run:
             "strategy": type(self.strategy).__name__,
         }
         self.checkpoint: Checkpoint | None = None
-        self.current = self.state.empty()
-        self.sum = self.state.empty()
+        self.current, self.sum = self._new_vector(), self._new_vector()
 
     def start(self, folder: Path | None, rounds: int) -> int:
         """Gives every rank the first global model, and returns the first round's number."""
@@ -247,6 +249,12 @@ class _Run:
         if correction and weight > 0 and (report := correction.report()) is not None:
             reports[id] = report
         return _Outcome(weight, rejected=False)
+
+    def _new_vector(self) -> Tensor:
+        # The root maps every rank's shared sum whole, and each would count as its resident memory.
+        if self.state.length > _LONGEST_SHARED:
+            return self.state.empty()
+        return Pool().empty(self.state.length, torch.float64, torch.device("cpu"))
 
     def _aggregate(self, number: int, weight: float, reports: dict[int, Any]) -> None:
         comm = self.comm
