@@ -71,7 +71,7 @@ class Flag {
   /// The seconds that one pass takes. They show whether the two cores share a cache.
   double latency() {
     constexpr int passes = 200;
-    pass(2);
+    pass(4);  // Until both ranks are here.
     const Clock::time_point start = Clock::now();
     pass(passes);
     return std::chrono::duration<double>(Clock::now() - start).count() / passes;
@@ -104,9 +104,10 @@ class Bench {
     count_ = bytes / sizeof(float);
     block_ = std::max<std::size_t>(1, count_ / ranks);
     const std::size_t length = std::max(count_, block_ * ranks);
-    std::vector<float> memory(2 * (length + (2 * line)), 1);
-    const Floats input = aligned(memory).first(length);
-    const Floats output = aligned(Floats(memory).last(length + line)).first(length);
+    std::vector<float> input_memory(length + line, 0);
+    std::vector<float> output_memory(length + line, 1);
+    const Floats input = aligned(input_memory).first(length);
+    const Floats output = aligned(output_memory).first(length);
     instep::Shared<float> shared_input(length);
     instep::Shared<float> shared_output(length);
     Contest contest = contest_of(operation, input, output);

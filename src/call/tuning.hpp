@@ -33,7 +33,7 @@ struct Cut {
 // clang-format off
 //                                pieces  least      most
 inline constexpr Cut two_way      {1,     128 * KiB, 128 * KiB};  // Every rank writes and reads.
-inline constexpr Cut one_way      {8,     8 * KiB,   128 * KiB};  // Readers overlap the writer.
+inline constexpr Cut one_way      {8,     16 * KiB,  128 * KiB};  // Readers overlap the writer.
 inline constexpr Cut crowded      {1,     1 * MiB,   1 * MiB};    // A step costs context switches.
 // clang-format on
 
@@ -51,9 +51,9 @@ inline constexpr std::size_t in_place_piece = 1 * MiB;
 inline constexpr std::size_t beyond_cache_from = 16 * MiB;
 
 // See StageWriter. Non-temporal stores must win clearly, since they slow a near reader down.
-inline constexpr std::size_t timed_run = 4 * KiB;
-inline constexpr unsigned writes_between_timings = 16;
-inline constexpr double non_temporal_margin = 1.25;
+inline constexpr std::size_t timed_run = 16 * KiB;
+inline constexpr unsigned writes_between_timings = 32;
+inline constexpr double non_temporal_margin = 2;
 
 /// Up to here, a message is sent without waiting for its receive.
 inline constexpr std::size_t eager_message = 16 * KiB;

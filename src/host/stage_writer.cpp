@@ -11,25 +11,23 @@ namespace instep::detail {
 void StageWriter::write(std::span<const std::byte> from, std::byte* to) {
   using Clock = std::chrono::steady_clock;
   constexpr std::size_t run = tuning::timed_run;
-  if (from.size() < 2 * run) {
-    kernels::copy_bytes(from, to);
-    return;
-  }
-  if (writes_++ % tuning::writes_between_timings == 0) {
+  if (from.size() < run) return copy(from, to, false);
+  if (const unsigned turn = writes_++ % tuning::writes_between_timings; turn < 2) {
     const auto start = Clock::now();
-    kernels_.copy_past_cache(to, from.data(), run);
-    const auto between = Clock::now();
-    kernels::copy_bytes(from.subspan(run, run), to + run);
+    copy(from.first(run), to, turn == 0);
     std::atomic_thread_fence(std::memory_order_seq_cst);  // Only so that the stores are timed.
-    weigh(Clock::now() - between, between - start);
-    from = from.subspan(2 * run);
-    to += 2 * run;
+    const std::chrono::nanoseconds taken = Clock::now() - start;
+    if (turn == 1) weigh(taken, last_run_);
+    last_run_ = taken;
+    from = from.subspan(run);
+    to += run;
   }
-  if (bypasses_cache()) {
-    kernels_.copy_past_cache(to, from.data(), from.size());
-  } else {
-    kernels::copy_bytes(from, to);
-  }
+  copy(from, to, bypasses_cache());
+}
+
+void StageWriter::copy(std::span<const std::byte> from, std::byte* to, bool past_cache) const {
+  if (past_cache) return kernels_.copy_past_cache(to, from.data(), from.size());
+  kernels::copy_bytes(from, to);
 }
 
 void StageWriter::weigh(std::chrono::nanoseconds plain, std::chrono::nanoseconds non_temporal) {

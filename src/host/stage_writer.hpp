@@ -25,7 +25,10 @@ class StageWriter {
  private:
   static constexpr int most_votes = 3;
 
+  void copy(std::span<const std::byte> from, std::byte* to, bool past_cache) const;
+
   const kernels::Kernels& kernels_;
+  std::chrono::nanoseconds last_run_{};
   unsigned writes_ = 0;
   int votes_ = 0;  // For non-temporal stores.
 };
