@@ -1,4 +1,7 @@
-"""dist.all_reduce of 4 bytes on 2 ranks: instep against a C++ backend that does nothing."""
+"""dist.all_reduce of 4 bytes on 2 ranks: instep against a C++ backend that does nothing.
+
+Both are timed in a loop, and one call at a time between other work, as `instep bench` times them.
+"""
 
 import subprocess
 import tempfile
@@ -11,22 +14,21 @@ import instep
 from instep._cli.bench import timing
 from instep._torch import adapter
 
-CALLS = 1000
 
-
-def measure(library: str) -> dict[str, float]:
+def measure(library: str, calls: int) -> dict[str, float]:
     torch.ops.load_library(library)
     idle = dist.ProcessGroup(dist.HashStore(), instep.rank(), instep.world_size())
     torch.ops.idle_backend.install(idle.boxed())
     tensor = torch.zeros(1)
 
     def calls_on(group: dist.ProcessGroup) -> None:
-        for _ in range(CALLS):
+        for _ in range(calls):
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
 
     return timing.interleaved(
         {"instep": lambda: calls_on(dist.group.WORLD), "idle": lambda: calls_on(idle)},
         200,
+        burst=20 if calls == 1 else 1,
         before=lambda: tensor.fill_(instep.rank()),
         verify=lambda name, _: timing.require(
             tensor == (instep.rank() if name == "idle" else 1), name
@@ -39,8 +41,11 @@ def main() -> None:
         library, source = f"{folder}/idle.so", Path(__file__).with_name("idle_backend.cpp")
         compiler = [*(adapter.find_compiler() or ["c++"]), *adapter.compile_flags()]
         subprocess.run([*compiler, source, "-o", library, *adapter.link_flags()], check=True)
-        ours, idle = (seconds / CALLS for seconds in instep.spawn(measure, 2, library)[0].values())
-    print(f"instep {timing.duration(ours)}, no-op {timing.duration(idle)}: {ours / idle:.2f} times")
+        for method, calls in (("in a loop", 1000), ("one at a time", 1)):
+            medians = instep.spawn(measure, 2, library, calls)[0]
+            ours, idle = (seconds / calls for seconds in medians.values())
+            times = f"instep {timing.duration(ours)}, no-op {timing.duration(idle)}"
+            print(f"{method}: {times}, {ours / idle:.2f} times")
 
 
 if __name__ == "__main__":

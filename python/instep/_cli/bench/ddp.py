@@ -6,6 +6,7 @@ import functools
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from instep._cli.bench import timing
@@ -13,6 +14,7 @@ from instep._cli.table import Table
 
 _BATCH = 64
 _SILENT = "no communication"
+_COPYING = "DDP's own copies alone"
 
 
 def _model(group: dist.ProcessGroup | None) -> DistributedDataParallel:
@@ -23,6 +25,9 @@ def _model(group: dist.ProcessGroup | None) -> DistributedDataParallel:
 
 def measure() -> list[Table]:
     models = {_SILENT: _model(None), "instep": _model(None), "Gloo": _model(timing.gloo_group())}
+    # DDP copies the gradients into its buckets and out again, whatever the backend does.
+    models[_COPYING] = _model(None)
+    models[_COPYING].register_comm_hook(None, noop_hook)
     optimisers = {name: torch.optim.SGD(m.parameters(), lr=0.01) for name, m in models.items()}
     torch.manual_seed(dist.get_rank())
     inputs, labels = torch.rand(_BATCH, 784), torch.randint(10, (_BATCH,))
