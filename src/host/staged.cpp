@@ -1,7 +1,5 @@
 #include "host/staged.hpp"
 
-#include <cstring>
-
 #include "host/pieces.hpp"
 
 namespace instep::detail {
@@ -15,10 +13,17 @@ bool is_one_way(const Call& call) {
   return only_root_sends(call.operation) || only_root_receives(call.operation);
 }
 
-/// Whether every sender has one block, which lies beside its flag. Such a call's time is mostly
-/// instructions, so it skips the general layout, with which it agrees.
-bool is_tiny(const Call& call, std::size_t longest) {
-  return longest <= tuning::cache_line && !sends_blocks(call.operation);
+/// Whether a sender's blocks lie beside its flag. Such a call's time is mostly instructions, so it
+/// skips the general layout, with which it agrees.
+bool is_tiny(const Call& call, std::size_t longest, int ranks) {
+  const auto blocks = static_cast<std::size_t>(sends_blocks(call.operation) ? ranks - 1 : 1);
+  return longest <= tuning::cache_line &&
+         round_up(longest, widest_element) * blocks <= sizeof(Signal::payload);
+}
+
+std::size_t tiny_offset(const Call& call, int from, int to, std::size_t longest) {
+  if (!sends_blocks(call.operation)) return 0;
+  return index_among_peers(from, to) * round_up(longest, widest_element);
 }
 
 bool is_sliced(const Call& call, const CallDigest& digest, int ranks) {
@@ -37,24 +42,33 @@ Staged::Staged(const Arena& arena, Stepper& stepper, Position me, const kernels:
       inputs_(static_cast<std::size_t>(me.size)) {}
 
 Sources Staged::begin(const Call& call, const CallDigest& digest) {
-  if (is_tiny(call, digest.longest)) {
-    if (digest.longest == 0 || !sends_to_others(call, me_)) return Sources::none;
-    std::memcpy(stepper_.outbox(digest.longest), call.input.whole().data, digest.longest);
-    return Sources::arena;
-  }
-  if (is_sliced(call, digest, me_.size)) {
+  if (digest.longest == 0 || !sends_to_others(call, me_)) return Sources::none;
+  if (is_tiny(call, digest.longest, me_.size)) {
+    stage_tiny(call, digest.longest);
+  } else if (is_sliced(call, digest, me_.size)) {
     stage_slices(call, slice_width(digest.longest), 0);
-    return Sources::arena;
+  } else {
+    stage(call, layout_for(call, digest.longest), 0);
   }
-  const bool sends = digest.longest > 0 && stage(call, layout_for(call, digest.longest), 0);
-  return sends ? Sources::arena : Sources::none;
+  return Sources::arena;
+}
+
+void Staged::stage_tiny(const Call& call, std::size_t longest) {
+  for (int to = 0; to < me_.size; ++to) {
+    if (to == me_.rank) continue;
+    copy_bytes(part_of(block_for(call, to, me_.size), 0, longest),
+               stepper_.outbox(longest) + tiny_offset(call, me_.rank, to, longest));
+    if (!sends_blocks(call.operation)) return;
+  }
 }
 
 void Staged::finish(const Call& call, const CallDigest& digest, std::size_t longest,
                     Waiter& waiter) {
-  if (is_tiny(call, longest)) {
-    return receive_whole(kernels_, call, me_, inputs_,
-                         [&](int from, std::size_t bytes) { return stepper_.inbox(from, bytes); });
+  if (is_tiny(call, longest, me_.size)) {
+    return receive_whole(kernels_, call, me_, inputs_, [&](int from, std::size_t bytes) {
+      return stepper_.inbox(from, bytes) +
+             tiny_offset(call, from, me_.rank, stepper_.longest_of(from));
+    });
   }
   if (!is_sliced(call, digest, me_.size)) return stream(call, digest, longest, waiter);
   if (me_.size == 2) return all_reduce_in_halves(call, digest, waiter);
@@ -84,7 +98,7 @@ void Staged::stream(const Call& call, const CallDigest& digest, std::size_t long
       copy_out(call, round);
     }
     if (!more) return;
-    stage(call, layout, round + 1);
+    if (sends_to_others(call, me_)) stage(call, layout, round + 1);
     stepper_.step(digest, waiter);
   }
 }
@@ -103,9 +117,7 @@ Staged::Layout Staged::layout_for(const Call& call, std::size_t longest) const {
   return {width, total, has_one_reader && total > sizeof(Signal::payload)};
 }
 
-/// False for a rank that has nothing for any other.
-bool Staged::stage(const Call& call, Layout layout, std::size_t round) {
-  if (!sends_to_others(call, me_)) return false;
+void Staged::stage(const Call& call, Layout layout, std::size_t round) {
   const bool blocks = sends_blocks(call.operation);
   for (int to = 0; to < me_.size; ++to) {
     if (to == me_.rank) continue;
@@ -119,9 +131,8 @@ bool Staged::stage(const Call& call, Layout layout, std::size_t round) {
     } else {
       writer_.write(piece, place);
     }
-    if (!blocks) break;
+    if (!blocks) return;
   }
-  return true;
 }
 
 /// Where this round's piece from `from` to this rank lies.

@@ -23,9 +23,11 @@ class Staged {
     bool in_lanes;  ///< Or else in its outbox.
   };
 
+  void stage_tiny(const Call& call, std::size_t longest);
+
   void stream(const Call& call, const CallDigest& digest, std::size_t longest, Waiter& waiter);
   [[nodiscard]] Layout layout_for(const Call& call, std::size_t longest) const;
-  bool stage(const Call& call, Layout layout, std::size_t round);
+  void stage(const Call& call, Layout layout, std::size_t round);
   [[nodiscard]] const std::byte* staged(const Call& call, int from, Layout layout,
                                         std::size_t round) const;
   void copy_out(const Call& call, std::size_t round);
