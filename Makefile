@@ -15,7 +15,7 @@ SOURCES := $(shell find CMakeLists.txt include src bindings -type f) pyproject.t
 	python/_instep_autoload.py $(shell find python -type d -not -name __pycache__)
 
 .PHONY: demo install test build-cpp test-cpp test-python test-gpu test-sanitized test-wheel soak lint \
-	bench-mpi clean
+	bench-mpi bench-intel-mpi clean
 
 demo: install
 	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2 examples/ddp_digits.py $(ARGS)
@@ -73,6 +73,13 @@ lint: install build-cpp $(VENV)/lint.stamp
 
 bench-mpi: install build-cpp $(VENV)/test.stamp
 	$(BIN)/python benchmarks/versus_mpi.py build/cpp/benchmarks/versus_mpi $(ARGS)
+
+bench-intel-mpi: install $(VENV)/test.stamp
+	$(PIP) --no-deps --no-warn-script-location --prefix build/intel-mpi impi-rt impi-devel
+	$(CMAKE) -S . -B build/cpp -G Ninja -DINSTEP_DEVELOP=ON -DINSTEP_INTEL_MPI=$(CURDIR)/build/intel-mpi
+	$(CMAKE) --build build/cpp -j $(JOBS) --target versus_intel_mpi
+	$(BIN)/python benchmarks/versus_mpi.py build/cpp/benchmarks/versus_intel_mpi \
+		--intel build/intel-mpi --plot build/versus-intel-mpi.png $(ARGS)
 
 clean:
 	rm -rf build $(VENV)

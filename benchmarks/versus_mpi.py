@@ -25,9 +25,7 @@ Results = dict[str, dict[int, dict[str, float]]]
 
 OURS = {"instep": "ordinary memory", "shared": "shared buffers"}
 LIMITS = ("x += y", "memcpy")
-FAR_FROM = (
-    130e-9  # A flag passes in 20 to 90 ns through a shared cache, and in 150 or more without.
-)
+FAR_FROM = 130e-9  # A flag has taken about 50 ns through a shared cache, and over 200 without.
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -48,35 +46,14 @@ def run(*words: object, **variables: str) -> subprocess.CompletedProcess[str]:
 def open_mpi(ranks: int, *words: object) -> subprocess.CompletedProcess[str]:
     # Told that it lacks cores, Open MPI yields when idle.
     crowded = ["--oversubscribe", "--bind-to", "none"] if ranks > CORES else []
-    return run(
-        "mpirun",
-        "--allow-run-as-root",
-        "--mca",
-        "btl",
-        "self,sm",
-        "--mca",
-        "osc",
-        "sm",
-        "-n",
-        ranks,
-        *crowded,
-        *words,
-    )
+    local = ["--mca", "btl", "self,sm", "--mca", "osc", "sm"]
+    return run("mpirun", "--allow-run-as-root", *local, "-n", ranks, *crowded, *words)
 
 
 def intel_mpi(prefix: Path, ranks: int, *words: object) -> subprocess.CompletedProcess[str]:
     crowded = {"I_MPI_WAIT_MODE": "1", "I_MPI_PIN": "0"} if ranks > CORES else {}
-    return run(
-        prefix / "bin/mpiexec.hydra",
-        "-launcher",
-        "fork",
-        "-n",
-        ranks,
-        *words,
-        I_MPI_ROOT=str(prefix),
-        I_MPI_FABRICS="shm",
-        **crowded,
-    )
+    launcher = [prefix / "bin/mpiexec.hydra", "-launcher", "fork", "-n", ranks]
+    return run(*launcher, *words, I_MPI_ROOT=str(prefix), I_MPI_FABRICS="shm", **crowded)
 
 
 def components(program: Path) -> str:
@@ -111,11 +88,12 @@ def by_placement(turns: list[Turn]) -> dict[str, list[Turn]]:
         "near": [turn for turn in turns if max(turn.latencies) < FAR_FROM],
         "far": [turn for turn in turns if min(turn.latencies) >= FAR_FROM],
     }
-    return {
-        f"{kind} cores (a flag takes {statistics.median(t.latencies[0] for t in own) * 1e9:.0f} ns)": own
-        for kind, own in kinds.items()
-        if own
-    }
+    placements = {}
+    for kind, own in kinds.items():
+        if own:
+            latency = statistics.median(turn.latencies[0] for turn in own)
+            placements[f"{kind} cores (a flag takes {latency * 1e9:.0f} ns)"] = own
+    return placements
 
 
 def medians(turns: list[Turn]) -> Results:
@@ -195,7 +173,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8], help="even numbers")
     parser.add_argument("--only", nargs=1, default=[], metavar="OPERATION")
     parser.add_argument(
-        "--runs", type=int, default=1, help="more meet more placements of the cores"
+        "--runs", type=int, default=1, help="where each rank has a core, to meet near and far"
     )
     parser.add_argument("--plot", type=Path, default=Path("build/versus-mpi.png"))
     arguments = parser.parse_args()
@@ -212,9 +190,8 @@ def main() -> None:
         else:
             print(components(arguments.program))
         for ranks in arguments.ranks:
-            runs = (
-                launch(ranks, arguments.program, *arguments.only) for _ in range(arguments.runs)
-            )
+            count = arguments.runs if ranks <= CORES else 1
+            runs = (launch(ranks, arguments.program, *arguments.only) for _ in range(count))
             turns = turns_in("".join(each.stdout for each in runs))
             if not turns:
                 parser.error(f"there is no operation {arguments.only[0]}")
