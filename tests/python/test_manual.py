@@ -18,6 +18,7 @@ JOBS = [
     "one-loss",
     "active-learning",
     "federated-learning",
+    "shared-buffers",
 ]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
