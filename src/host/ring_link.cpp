@@ -79,6 +79,11 @@ bool RingLink::try_send(const Packet& packet) {
   slot.stamp.store(end.slots, std::memory_order_release);  // Publishes the frame and its body.
   written_ = end;
   peer_bell_.ring();
+  // All of the next slot but the line that the reader polls.
+  const auto* const next = reinterpret_cast<const std::byte*>(&out_.slot(written_));
+  for (std::size_t at = tuning::cache_line; at < sizeof(Slot); at += tuning::cache_line) {
+    os::prepare_to_write(next + at);
+  }
   return true;
 }
 

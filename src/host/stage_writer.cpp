@@ -13,6 +13,12 @@ void StageWriter::write(std::span<const std::byte> from, std::byte* to) {
   constexpr std::size_t run = tuning::timed_run;
   if (from.size() < run) return copy(from, to, false);
   if (const unsigned turn = writes_++ % tuning::writes_between_timings; turn < 2) {
+    // A source that comes from memory would hide the difference.
+    for (std::size_t at = 0; at < run; at += tuning::cache_line) {
+      [[maybe_unused]] const volatile std::byte read = from[at];
+    }
+    std::atomic_thread_fence(
+        std::memory_order_seq_cst);  // Only so that earlier stores are not timed.
     const auto start = Clock::now();
     copy(from.first(run), to, turn == 0);
     std::atomic_thread_fence(std::memory_order_seq_cst);  // Only so that the stores are timed.
