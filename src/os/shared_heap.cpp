@@ -50,12 +50,15 @@ class SharedHeap::Forks {
  public:
   static Forks& instance() {
     // Never destroyed: blocks may be freed during static destruction.
-    static Forks* const forks = [] {
-      pthread_atfork([] { instance().prepare(); }, [] { instance().finish(); },
-                     [] { instance().adopt(); });
-      return new Forks;
-    }();
+    static auto* const forks = new Forks;
     return *forks;
+  }
+
+  static void watch() {
+    fork_generation();  // Descriptors register first, so that a fork takes their lock second.
+    instance();
+    pthread_atfork([] { instance().prepare(); }, [] { instance().finish(); },
+                   [] { instance().adopt(); });
   }
 
   std::mutex mutex;
@@ -109,8 +112,8 @@ class SharedHeap::Forks {
 };
 
 std::shared_ptr<SharedHeap> SharedHeap::of_this_process() {
-  // Descriptors register with fork first, so that a fork takes their lock after this one.
-  fork_generation();
+  static std::once_flag watched;
+  std::call_once(watched, Forks::watch);
   Forks& forks = Forks::instance();
   const std::scoped_lock lock(forks.mutex);
   std::shared_ptr<SharedHeap> heap = forks.current.lock();
