@@ -18,7 +18,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t many = std::size_t{1} << 20U;
+constexpr std::size_t many = std::size_t{1} << 17U;  // Enough, even if ranks outnumber cores.
 
 /// Holds up the thread that touches a page of this mapping, as SIGSTOP would, until it is opened.
 class Trap {
@@ -38,6 +38,12 @@ class Trap {
   Trap(const Trap&) = delete;
   Trap& operator=(const Trap&) = delete;
   ~Trap() { ::sigaction(SIGSEGV, &earlier_, nullptr); }
+
+  /// Lets `work` time out, once a peer is held up in it.
+  static void time_out(const Work& work) {
+    while (!sprung && !work.done()) std::this_thread::sleep_for(1ms);
+    EXPECT_THROW(work.wait(50ms), TimeoutError);
+  }
 
   // Sequentially consistent: speed does not matter here.
   static inline std::atomic<bool> sprung;
@@ -114,18 +120,14 @@ TEST(InPlace, AStoppedPeerThatWakesAfterTheErrorWritesNothing) {
   run_ranks(2, [&](Group& group) {
     Shared<int> values(many);
     std::ranges::fill(values, 1);
-    const auto sum = [&](Timeout timeout) {
-      group.all_reduce(std::span(values), Op::sum, CallOptions().with_timeout(timeout));
-    };
     if (group.rank() == 1) {
       const Trap trap(&values[many / 2]);  // The start of the slice that this rank reduces.
       group.barrier();
-      EXPECT_THROW(sum(no_timeout), TimeoutError);
+      EXPECT_THROW(group.all_reduce(std::span(values), Op::sum), TimeoutError);
       return peer_ended.count_down();
     }
     group.barrier();
-    EXPECT_THROW(sum(2s), TimeoutError);
-    EXPECT_TRUE(Trap::sprung);
+    Trap::time_out(group.all_reduce_async(std::span(values), Op::sum));
     EXPECT_EQ(std::ranges::count(values, 2), many / 2);  // Its own slice has survived.
     std::ranges::fill(values, 5);
     Trap::opened = true;
@@ -144,9 +146,7 @@ TEST(InPlace, AStoppedReaderDoesNotSucceedWithWhatTheRootWroteAfterItsError) {
       return;
     }
     group.barrier();
-    EXPECT_THROW(group.broadcast(std::span(values), 0, CallOptions().with_timeout(2s)),
-                 TimeoutError);
-    EXPECT_TRUE(Trap::sprung);
+    Trap::time_out(group.broadcast_async(std::span(values), 0));
     std::ranges::fill(values, 5);
     Trap::opened = true;
   });

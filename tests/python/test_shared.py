@@ -157,9 +157,9 @@ def test_a_rank_that_ends_in_mid_call_is_named_and_nothing_is_written_afterwards
     def job():
         values = instep.shared_zeros(16 * MIB)
         dist.all_reduce(values)
-        if instep.rank() == 1:
-            threading.Timer(0.1, os.kill, [os.getpid(), ending]).start()
         try:
+            if instep.rank() == 1:
+                threading.Timer(0.1, os.kill, [os.getpid(), ending]).start()
             while True:
                 dist.all_reduce(values)
         except KeyboardInterrupt:
