@@ -53,7 +53,8 @@ inline constexpr std::size_t beyond_cache_from = 16 * MiB;
 // See StageWriter. Non-temporal stores must win clearly, since they slow a near reader down.
 inline constexpr std::size_t timed_run = 16 * KiB;
 inline constexpr unsigned writes_between_timings = 32;
-inline constexpr double non_temporal_margin = 2;
+inline constexpr double stage_margin = 1.4;  // Readers overlap the writer, who sets the pace.
+inline constexpr double ring_margin = 2;     // A reply waits for the reader too.
 
 /// Up to here, a message is sent without waiting for its receive.
 inline constexpr std::size_t eager_message = 16 * KiB;

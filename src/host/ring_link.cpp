@@ -45,7 +45,7 @@ RingLink::RingLink(const Arena& arena, int rank, int peer, os::Doorbell& peer_be
                    const kernels::Kernels& kernels)
     : arena_(arena),
       peer_bell_(peer_bell),
-      writer_(kernels),
+      writer_(kernels, tuning::ring_margin),
       out_(arena.ring(rank, peer)),
       in_(arena.ring(peer, rank)) {}
 

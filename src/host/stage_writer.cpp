@@ -37,7 +37,7 @@ void StageWriter::copy(std::span<const std::byte> from, std::byte* to, bool past
 }
 
 void StageWriter::weigh(std::chrono::nanoseconds plain, std::chrono::nanoseconds non_temporal) {
-  const bool wins = plain > non_temporal * tuning::non_temporal_margin;
+  const bool wins = plain > non_temporal * margin_;
   votes_ = std::clamp(votes_ + (wins ? 1 : -1), 0, most_votes);
 }
 

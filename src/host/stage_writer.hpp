@@ -10,11 +10,13 @@ namespace instep::detail {
 
 /// A plain store must first take its cache line from the last reader. If that core shares no cache
 /// with this one, a non-temporal store, which goes to memory, is several times faster; if it does,
-/// that is slower for both. Virtual machines hide and change which is the case, so now and then
+/// that may be slower for both. Virtual machines hide and change which is the case, so now and then
 /// two short runs are timed, one of each kind.
 class StageWriter {
  public:
-  explicit StageWriter(const kernels::Kernels& kernels) : kernels_(kernels) {}
+  /// Non-temporal stores are used while plain ones take over `margin` times as long.
+  StageWriter(const kernels::Kernels& kernels, double margin)
+      : kernels_(kernels), margin_(margin) {}
 
   void write(std::span<const std::byte> from, std::byte* to);
 
@@ -28,6 +30,7 @@ class StageWriter {
   void copy(std::span<const std::byte> from, std::byte* to, bool past_cache) const;
 
   const kernels::Kernels& kernels_;
+  double margin_;
   std::chrono::nanoseconds last_run_{};
   unsigned writes_ = 0;
   int votes_ = 0;  // For non-temporal stores.

@@ -38,7 +38,7 @@ Staged::Staged(const Arena& arena, Stepper& stepper, Position me, const kernels:
       stepper_(stepper),
       me_(me),
       kernels_(kernels),
-      writer_(kernels),
+      writer_(kernels, tuning::stage_margin),
       inputs_(static_cast<std::size_t>(me.size)) {}
 
 Sources Staged::begin(const Call& call, const CallDigest& digest) {

@@ -153,12 +153,12 @@ TEST(InPlace, AStoppedReaderDoesNotSucceedWithWhatTheRootWroteAfterItsError) {
 }
 
 TEST(StageWriter, FollowsTheFasterKindOfStoreButNotOneOddTiming) {
-  detail::StageWriter writer(kernels::select(""));
+  detail::StageWriter writer(kernels::select(""), 2);
   const auto after = [&](int plain, int non_temporal) {
     writer.weigh(std::chrono::nanoseconds(plain), std::chrono::nanoseconds(non_temporal));
     return writer.bypasses_cache();
   };
-  const std::array chosen{after(9000, 500), after(200, 500),  after(550, 500),   after(1500, 500),
+  const std::array chosen{after(9000, 500), after(200, 500),  after(900, 500),   after(1500, 500),
                           after(1500, 500), after(1500, 500), after(1500, 9000), after(200, 500)};
   EXPECT_THAT(chosen, testing::ElementsAre(false, false, false, false, true, true, true, false));
 }
@@ -166,7 +166,7 @@ TEST(StageWriter, FollowsTheFasterKindOfStoreButNotOneOddTiming) {
 TEST(StageWriter, CopiesTheSameEitherWay) {
   std::vector<std::uint32_t> numbers(10'000);
   std::iota(numbers.begin(), numbers.end(), 1);
-  detail::StageWriter writer(kernels::select(""));
+  detail::StageWriter writer(kernels::select(""), 2);
   for (std::size_t turn = 0; turn < 70; ++turn) {
     for (int vote = 0; vote < 3; ++vote) writer.weigh(turn % 3 == 0 ? 9us : 1us, 3us);
     const auto from = std::as_bytes(std::span(numbers)).subspan(turn, turn * 501);
