@@ -52,7 +52,8 @@ inline constexpr std::size_t beyond_cache_from = 16 * MiB;
 
 // See StageWriter. Non-temporal stores must win clearly, since they slow a near reader down.
 inline constexpr std::size_t timed_run = 16 * KiB;
-inline constexpr unsigned writes_between_timings = 32;
+// A prime, so that all of a call's pieces get timed: its first ones find no reader in the way.
+inline constexpr unsigned writes_between_timings = 31;
 inline constexpr double stage_margin = 1.4;  // Readers overlap the writer, who sets the pace.
 inline constexpr double ring_margin = 2;     // A reply waits for the reader too.
 
