@@ -26,6 +26,7 @@ def register() -> None:
         dist.Backend.register_backend(
             c10d.BACKEND, _create, extended_api=True, devices=["cpu", "cuda"]
         )
+        c10d.supply_default_backend()
 
 
 def replace_gloo() -> None:

@@ -94,6 +94,26 @@ def replace_gloo(create: Callable[..., Any]) -> None:
     dist.Backend.default_device_backend_map["cpu"] = BACKEND
 
 
+def supply_default_backend() -> None:
+    """DDP asks a group's default backend for buckets. Older torch gives "cpu:instep" none."""
+    if hasattr(dist.Backend, "_ensure_backend_registered"):
+        return
+    make_group = c10d._new_process_group_helper
+
+    @functools.wraps(make_group)
+    def make_group_with_default(*args: Any, **kwargs: Any) -> Any:
+        group, store = make_group(*args, **kwargs)
+        if (
+            isinstance(group, dist.ProcessGroup)  # Not so on a rank outside it.
+            and group._device_types == [CPU]
+            and cpu_backend(group).name() == BACKEND
+        ):
+            group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+        return group, store
+
+    c10d._new_process_group_helper = make_group_with_default
+
+
 def let_ddp_allocate_from_backend() -> None:
     """The variable would change NCCL's buckets too, so it is left alone where there is a GPU."""
     if not torch.cuda.device_count():
