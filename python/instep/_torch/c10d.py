@@ -15,6 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 CPU = torch.device("cpu")
 BACKEND = "instep"
+_LOADS_BACKENDS_LAZILY = hasattr(dist.Backend, "_ensure_backend_registered")  # Not older torch.
 
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:
@@ -75,7 +76,7 @@ def is_registered() -> bool:
 
 
 def replace_gloo(create: Callable[..., Any]) -> None:
-    if "GLOO" in dist.Backend._plugins or hasattr(dist.Backend, "_ensure_backend_registered"):
+    if "GLOO" in dist.Backend._plugins or _LOADS_BACKENDS_LAZILY:
         dist.Backend._plugins["GLOO"] = dist.Backend._BackendPlugin(create, True)
         # DDP's logger casts a backend of Gloo's type to Gloo's class, unchecked.
         dist.Backend.backend_type_map["gloo"] = dist.ProcessGroup.BackendType.CUSTOM
@@ -96,7 +97,7 @@ def replace_gloo(create: Callable[..., Any]) -> None:
 
 def supply_default_backend() -> None:
     """DDP asks a group's default backend for buckets. Older torch gives "cpu:instep" none."""
-    if hasattr(dist.Backend, "_ensure_backend_registered"):
+    if _LOADS_BACKENDS_LAZILY:
         return
     make_group = c10d._new_process_group_helper
 
