@@ -232,6 +232,7 @@ void bind_coordination(py::module_& module) {
              });
   module.def("move_values", move_values);
   module.def("once", once);
+  module.def("stream_is_full", detail::stream_is_full);
   bind_counters(module);
   bind_streams(module);
 }

@@ -1,7 +1,9 @@
-// Shares, sample orders and the state of assemble(). Lists of indices return as int64 bytes.
+// Shares, sample orders, volumes and windows. Lists of indices return as int64 bytes.
 #include "binding.hpp"
 #include "data/assembly.hpp"
 #include "data/sample_order.hpp"
+#include "data/sketches.hpp"
+#include "data/windows.hpp"
 
 namespace instep::python {
 namespace {
@@ -33,6 +35,50 @@ void bind_assembly(const py::module_& module) {
       });
 }
 
+/// Calls `action` with a zero of the tensor's type, which is float or double.
+template <class Action>
+auto with_real_type(const ConstView& view, Action action) {
+  return view.buffer().dtype == dtype_of<double>() ? action(0.0) : action(0.0F);
+}
+
+detail::Sketch sketch_of(py::handle tensor, float tolerance) {
+  const ConstView view(tensor);
+  if (tolerance == 0) return without_gil([&] { return detail::Sketch(view.bytes()); });
+  return with_real_type(view, [&]<class T>(T) {
+    return without_gil([&, values = view.as<T>()] { return detail::Sketch(values, tolerance); });
+  });
+}
+
+void bind_sketches(const py::module_& module) {
+  using detail::Sketches;
+  py::class_<Sketches>(module, "Sketches")
+      .def(py::init())
+      .def("agrees_with_first", [](Sketches& self, std::size_t volume, std::int64_t index,
+                                   py::handle tensor, float tolerance) {
+        return self.agrees_with_first(volume, index, sketch_of(tensor, tolerance));
+      });
+}
+
+void bind_windows(const py::module_& module) {
+  using detail::Blend, detail::Extents, detail::WindowPlan, detail::WindowWeights;
+  py::class_<WindowPlan>(module, "WindowPlan")
+      .def(py::init<const Extents&, const Extents&, const std::vector<double>&>())
+      .def_property_readonly("count", &WindowPlan::count)
+      .def("corner", &WindowPlan::corner);
+  py::class_<Blend>(module, "Blend")
+      .def(py::init([](const WindowPlan& plan, bool gaussian) {
+        return Blend(plan, gaussian ? WindowWeights::gaussian : WindowWeights::constant);
+      }))
+      .def_property_readonly("is_whole", &Blend::is_whole)
+      .def("add", [](Blend& self, py::handle windows, py::handle output) {
+        const ConstView from(windows);
+        const View to(output);
+        with_real_type(from, [&]<class T>(T) {
+          without_gil([&, values = from.as<T>(), sums = to.as<T>()] { self.add(values, sums); });
+        });
+      });
+}
+
 }  // namespace
 
 void bind_data(py::module_& module) {
@@ -44,6 +90,8 @@ void bind_data(py::module_& module) {
   module.def("ranks_by_key", from_tensor<detail::ranks_by_key>);
   module.def("interleaved", from_tensor<detail::interleaved>);
   bind_assembly(module);
+  bind_sketches(module);
+  bind_windows(module);
 }
 
 }  // namespace instep::python

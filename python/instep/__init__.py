@@ -18,6 +18,7 @@ from instep._job.init import init, rank, stragglers, world_size
 from instep._job.spawn import spawn
 from instep._predict.assemble import assemble
 from instep._predict.predict import predict
+from instep._predict.windows import predict_windows
 from instep._step.global_step import global_step
 from instep._step.steps import Steps
 from instep._support.errors import (
@@ -54,6 +55,7 @@ __all__ = [
     "init",
     "once",
     "predict",
+    "predict_windows",
     "prepare",
     "rank",
     "scatter",

@@ -64,6 +64,10 @@ std::optional<Envelope> look(const StreamChannel& channel, std::int64_t tag, boo
 
 }  // namespace
 
+bool stream_is_full(std::size_t items, std::size_t bytes) {
+  return items >= most_items || (items > 1 && bytes >= most_bytes);
+}
+
 void StreamSender::send(std::string_view label, std::span<const std::byte> data) {
   const Memory heading = labelled(std::ssize(data), label);
   // Apart from the label, it fits the holes that the caller's freed items leave in the heap.
@@ -79,10 +83,7 @@ void StreamSender::send(std::string_view label, std::span<const std::byte> data)
 }
 
 bool StreamSender::wait_for_room() {
-  const auto is_full = [&] {
-    return under_way_.size() >= most_items || (under_way_.size() > 1 && bytes_ >= most_bytes);
-  };
-  while (!stopped_ && read_reply(is_full())) {
+  while (!stopped_ && read_reply(stream_is_full(under_way_.size(), bytes_))) {
   }
   return !stopped_;
 }

@@ -25,6 +25,9 @@ struct StreamChannel {
   CallOptions options;
 };
 
+/// Whether a rank with so much under way waits before it makes more.
+bool stream_is_full(std::size_t items, std::size_t bytes);
+
 /// Making one is local.
 class StreamSender {
  public:

@@ -41,17 +41,18 @@ class Progress:
     """Making one is collective; the rest is local. `total` is rank 0's, for all ranks together.
 
     Leave the block after the collective that ends the work, so that the last count is whole.
+    Work that ends in fractions advances by `parts` to a whole, which is a power of 2.
     """
 
     def __init__(
-        self, comm: Communicator, name: str, total: int | None, enabled: bool = True
+        self, comm: Communicator, name: str, total: int | None, enabled: bool = True, parts: int = 1
     ) -> None:
         with comm.agree(name) as shown:
             shown.flag = self._draws = (
                 enabled and comm.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
             )
         self._count = _core.Counter(comm.core, 0, f"{name}()") if shown.flag else None
-        self._name, self._total = name, total
+        self._name, self._total, self._parts = name, total, parts
         self._stop = threading.Event()
 
     def __enter__(self) -> "Progress":
@@ -62,6 +63,7 @@ class Progress:
             self._bar = _Bar(
                 desc=self._name,
                 total=self._total,
+                unit_scale=self._parts > 1,
                 ncols=(columns or 80) - 1,
                 nrows=lines or 24,
                 leave=None,  # Not below a bar of the user's.
@@ -91,4 +93,5 @@ class Progress:
         with contextlib.suppress(Error):
             while not last:
                 last = self._stop.wait(_SECONDS_BETWEEN_DRAWS)
-                self._bar.update(count.add(0) - self._bar.n)
+                done = count.add(0)
+                self._bar.update((done / self._parts if self._parts > 1 else done) - self._bar.n)

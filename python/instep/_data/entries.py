@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from instep._support import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"instep\0p"
 _HEADER = struct.Struct("<8sI16sQQI")  # Magic, format, name, samples, index offset, index CRC.
 _ROW = struct.Struct("<QQI")  # A record's offset, length and CRC.
@@ -90,7 +90,7 @@ def _read_header(descriptor: int, path: Path) -> tuple[Summary, int]:
     )
     if magic == _MAGIC:
         files.require_version(path, version, FORMAT_VERSION, "delete it to have it built again")
-    if (magic, version, name.hex()) != (_MAGIC, FORMAT_VERSION, path.stem):
+    if (magic, name.hex()) != (_MAGIC, path.stem) or version < 1:
         raise Damaged
     if os.fstat(descriptor).st_size != index + samples * _ROW.size:
         raise Damaged

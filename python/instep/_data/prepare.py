@@ -15,7 +15,7 @@ from instep._data.cache import CacheWriter, entry_path, intact
 from instep._data.entries import Summary
 from instep._data.prepared import Prepared
 from instep._data.records import encode
-from instep._data.sources import Source, digest, list_sources, version_text
+from instep._data.sources import EntryNames, Source, digest, list_sources, version_text
 from instep._data.transforms import Transforms
 from instep._job.lookup import Group, communicator_of
 from instep._support import checks, files, rng
@@ -51,13 +51,13 @@ def prepare(
     """Builds a dataset on all ranks, each source once, and keeps it in a folder. Collective.
 
     Ranks take the next source as they come free, however long that takes. A later call builds only
-    the sources that are new, damaged, or whose files have changed in size or time. The random
+    the sources that are new, damaged, or name a file or folder that has changed. The random
     draws of `fn` depend only on the source and `version`.
 
     Args:
         sources: The same list on every rank, of paths, numbers, tuples, dicts and so on.
-        fn: `fn(source)` yields that source's samples: tensors, arrays, numbers and strings, in
-            plain containers, named tuples or dataclasses. It makes no collective call.
+        fn: `fn(source)` yields that source's samples: tensors (MONAI's too), arrays, numbers and
+            strings, in plain containers, named tuples or dataclasses. It makes no collective call.
         cache: A folder, made if missing. Hosts and other jobs may share it.
         version: Any JSON value; another one builds all anew. Put `fn`'s settings in it, since
             instep does not look at `fn`'s code.
@@ -116,7 +116,7 @@ def _survey(
     peers = [rank for rank, place in enumerate(places) if place == places[comm.rank]]
     with comm.agree(_NAME):
         own = sources[peers.index(comm.rank) :: len(peers)]
-        names = [source.entry_name(folder.parent) for source in own]
+        names = list(map(EntryNames(folder).of, own))
         found = {name: summary for name in names if (summary := intact(entry_path(folder, name)))}
     parts = _exchange(comm, peers, (names, found))
     survey = _Survey([""] * len(sources), {})

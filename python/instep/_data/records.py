@@ -16,6 +16,8 @@ from typing import Any
 import cloudpickle
 import torch
 
+from instep._data import metadata
+
 _LENGTH_BYTES = 8
 _ALIGNMENT = 16
 _PICKLE_PROTOCOL = 4
@@ -94,6 +96,9 @@ class _Encoder:
             return [name, str(value)]
         if cls is complex:
             return [name, value.real, value.imag]
+        if metadata.is_meta_tensor(value):
+            parts = metadata.stripped(value), metadata.portable_state_of(value)
+            return [name, *map(self.node, parts)]
         return self._instance(value)
 
     def _instance(self, value: Any) -> list[Any]:
@@ -181,6 +186,8 @@ class _Decoder:
             return _PATHS[kind](parts[0])
         if kind == "complex":
             return complex(*parts)
+        if kind == "MetaTensor":
+            return metadata.with_state(*map(self.value, parts))
         if kind != "pickle":
             return self._instance(kind, *parts)
         if not self._allow_pickle:

@@ -14,10 +14,10 @@ Order = TypeVar("Order", Tensor, range)
 _SEEDS = 1 << 64
 
 
-def length_of(dataset: Any) -> int:
+def length_of(dataset: Any, name: str = "dataset") -> int:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise TypeError(
-            f"dataset must have a length and be indexed by number; {type(dataset).__name__} is not"
+            f"{name} must have a length and be indexed by number; {type(dataset).__name__} is not"
         )
     return len(dataset)
 

@@ -1,14 +1,17 @@
 """What names a cache's folders and entries: the version, the source, and the state of its files."""
 
+import contextlib
+import functools
 import hashlib
 import json
 import os
-import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from instep._data import records
+from instep._data.cache import entry_path
+from instep._data.watched import Watched, paths_in, stamp_at
 
 
 def digest(chunks: Iterable[Any]) -> str:
@@ -35,38 +38,57 @@ def list_sources(sources: Any) -> list[Any]:
 
 
 class Source:
-    """`identity` is alike on all hosts; `entry_name` also depends on this host's files."""
+    """Its `identity` is alike on all hosts."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._paths: list[Any] = []
-        self._is_path = isinstance(value, (str, os.PathLike))
-        plain = os.fsdecode(value) if self._is_path else value
+        self.listed: list[str] = []
+        """The strings and paths in its record, in order."""
+        self.is_path = isinstance(value, (str, os.PathLike))
+        plain = os.fsdecode(value) if self.is_path else value
         self.identity = digest(records.encode(plain, True, self._note_path))
-
-    def entry_name(self, cache: Path) -> str:
-        stamps = [_stamp(path, self._is_path, cache) for path in self._paths]
-        return digest([json.dumps([self.identity, stamps]).encode()])
 
     def _note_path(self, value: Any) -> None:
         if isinstance(value, (str, os.PathLike)):
-            self._paths.append(value)
+            self.listed.append(os.fsdecode(value))
 
 
-def _stamp(path: Any, may_be_folder: bool, cache: Path) -> Any:
-    try:
-        found = Path(os.fsdecode(path)).stat() if path else None
-    except (OSError, ValueError):  # Most strings name no file.
+class EntryNames:
+    """Names sources' entries by the state of this host's files. Many may share a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._state_at = functools.cache(lambda path: _state_of(Watched(path, folder.parent)))
+
+    def of(self, source: Source) -> str:
+        """Release 0.1 named an entry by the source's listed files, or by a bare folder's files.
+
+        That name holds if the source names nothing further, or nothing that is newer than the entry.
+        """
+        if source.is_path:
+            bare = Watched(source.listed[0], self._folder.parent)
+            stamps: list[Any] = [bare.files if bare.is_folder else bare.stamp]
+            further = [_state_of(bare)] if bare.others else []
+        else:
+            stamps = [stamp_at(path) for path in source.listed]
+            covered = {path for path, stamp in zip(source.listed, stamps, strict=True) if stamp}
+            further = list(map(self._state_at, sorted(paths_in(source.value) - covered)))
+        former = _digest_of_json([source.identity, stamps])
+        if not any(further):
+            return former
+        states, times = zip(*filter(None, further), strict=True)
+        with contextlib.suppress(FileNotFoundError):
+            if max(times) <= entry_path(self._folder, former).stat().st_mtime_ns:
+                return former
+        return _digest_of_json([former, states])
+
+
+def _state_of(found: Watched) -> tuple[str, int] | None:
+    """Its digest, and the time of its last change. None if it is no file or folder."""
+    if not (found.stamp or found.is_folder):
         return None
-    if found and stat.S_ISREG(found.st_mode):
-        return found.st_size, found.st_mtime_ns
-    if found and stat.S_ISDIR(found.st_mode) and may_be_folder:
-        return sorted(_stamps_below(Path(os.fsdecode(path)), cache))
-    return None
+    return _digest_of_json([found.stamp, found.files, found.others]), found.changed_ns
 
 
-def _stamps_below(top: Path, cache: Path) -> Iterator[tuple[str, Any]]:
-    for folder, subfolders, files in os.walk(top):
-        subfolders[:] = [name for name in subfolders if Path(folder, name).resolve() != cache]
-        for path in (Path(folder, name) for name in files):
-            yield str(path.relative_to(top)), _stamp(path, False, cache)
+def _digest_of_json(value: Any) -> str:
+    return digest([json.dumps(value).encode()])

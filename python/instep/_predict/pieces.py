@@ -1,4 +1,4 @@
-"""The pieces of assemble(): their checks, and memory for them."""
+"""The pieces that make up volumes: their checks, and memory for them."""
 
 import math
 import mmap
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from instep._data import sampling
+from instep._data import metadata, sampling
 from instep._support import checks
 
 _MAPPED_FROM_BYTES = 1 << 20
@@ -32,23 +32,28 @@ def checked_piece(piece: Any) -> tuple[Label, Tensor]:
         index = checks.integer(f"an index of {key!r}", index)
     if not 0 <= index < _HIGHEST_INDEX:
         raise ValueError(f"{key!r} has a piece with index {index}; indices count up from 0")
+    data = dense_tensor(f"piece {index} of {key!r}", data)
+    return Label(key, index, data.dtype, tuple(data.shape)), data
+
+
+def dense_tensor(name: str, data: Any) -> Tensor:
+    """Without gradients or metadata."""
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(data, (numpy.ndarray, numpy.generic)):
         # torch takes no foreign byte order, which NIfTI files have, and no negative strides.
-        data = torch.from_numpy(numpy.array(data, data.dtype.newbyteorder("="), order="C"))
+        return torch.from_numpy(numpy.array(data, data.dtype.newbyteorder("="), order="C"))
     if not isinstance(data, Tensor) or data.layout != torch.strided or data.is_quantized:
         raise TypeError(
-            f"piece {index} of {key!r} must be a dense tensor or an array, "
+            f"{name} must be a dense tensor or an array, "
             f"not {data.type() if isinstance(data, Tensor) else type(data).__name__}"
         )
-    return Label(key, index, data.dtype, tuple(data.shape)), data.detach()
+    return metadata.stripped(data).detach()
 
 
-def room_for(label: Label, *count: int) -> Tensor:
-    """A large room is mapped, since the heap fragments and would grow with the volumes."""
-    shape = (*count, *label.shape)
-    size = math.prod(shape) * label.dtype.itemsize
+def room_for(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Zeros. A large room is mapped, since the heap fragments and would grow with the volumes."""
+    size = math.prod(shape) * dtype.itemsize
     if size < _MAPPED_FROM_BYTES:
-        return torch.empty(shape, dtype=label.dtype, device="cpu")
+        return torch.zeros(shape, dtype=dtype, device="cpu")
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(memory, dtype=label.dtype).view(shape)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

@@ -1,25 +1,30 @@
 """Runs a function over a dataset on all ranks, each sample once."""
 
 import contextlib
+import functools
 import itertools
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._comm.watch import Watch
 from instep._data import fetching, sampling
 from instep._data.same_data import SameData
-from instep._data.same_model import ROUNDING, require_same_values
 from instep._job.lookup import Group, communicator_of
 from instep._predict import outputs
+from instep._predict.lists import Lists
+from instep._predict.lockstep import lockstep
+from instep._predict.replica import Replica, drawn_seed
 from instep._support import checks, rng
-from instep._torch import objects
+from instep._support.errors import Error, RemoteError
+from instep._support.warn import warn
+from instep._torch import pytree
+
+_NAME = "predict"
 
 
 def predict(
@@ -41,11 +46,11 @@ def predict(
 
     Args:
         fn: Called on each batch, without gradients. It returns a tensor, an array, a list with an
-            item per sample, or a dict or tuple of those. It makes no collective calls.
+            item per sample, or a dict, tuple or list of those. It makes no collective calls.
         dataset: A dataset with a length, the same on every rank.
         batch_size: The most samples in one call of `fn`.
         model: The module that `fn` calls; a module passed as `fn` is its own. It gets rank 0's
-            buffers, and a DDP wrapper in it does not communicate.
+            buffers, and a DDP wrapper in it does not communicate. FSDP may have sharded it.
         root: The rank of `group` that gets the outputs, or None for all.
         eval: Whether `model` runs in eval mode. Its mode is restored afterwards.
         progress: Whether to show a bar on a terminal.
@@ -64,27 +69,65 @@ def predict(
         MismatchError: The ranks differ in their data, `root`, `eval`, or the model's weights.
     """
     comm = communicator_of(group)
-    with comm.agree("predict") as call:
+    with comm.agree(_NAME) as call:
         call.terms["root"] = root = None if root is None else comm.check_root(root)
-    batches: list[Any] = []
-    first_with_layout: dict[str, int] = {}
+    kept: dict[int, Any] = {}  # Each batch's output, by its first index.
+    lists = Lists()
 
     def keep(ids: Tensor, output: Any) -> None:
-        batches.append(outputs.kept(output, len(ids)))
-        first_with_layout.setdefault(outputs.layout(batches[-1]), int(ids[0]))
+        lists.note(output, len(ids))
+        kept[int(ids[0])] = outputs.own_copy(output)
 
-    data_loader_args.update(batch_size=batch_size, model=model, eval=eval)
-    predict_share(comm, "predict", fn, dataset, None, keep, progress=progress, **data_loader_args)
-    _require_one_layout(comm.all_gather("predict", first_with_layout))
+    run = functools.partial(predict_share, comm, _NAME, fn, dataset, model=model, eval=eval)
+    run(None, keep, batch_size=batch_size, progress=progress, **data_loader_args)
+    lists = Lists(comm.all_gather(_NAME, lists))
+    if lists.undecided():
+        with comm.agree(_NAME) as larger:
+            larger.flag = min(batch_size, len(dataset)) > 1
+        if larger.flag:
+            lists = _after_a_probe(comm, lists, functools.partial(run, **data_loader_args))
+    return _gathered(comm, root, kept, lists.structure)
+
+
+def _after_a_probe(comm: Communicator, lists: Lists, run: Callable[..., None]) -> Lists:
+    """Shows `fn` one batch of another size. Its output and its random draws are dropped."""
+    path, samples = min(lists.undecided().items(), key=repr)
+    batch = torch.arange(1 if samples > 1 else 2, device="cpu")
+    once = {"batch_size": len(batch), "progress": False, "generator": None}
+    try:
+        with rng.kept():
+            run(batch.repeat(comm.size), lambda ids, output: lists.note(output, len(ids)), **once)
+    except Exception as error:
+        if isinstance(error, Error) and not isinstance(error, RemoteError):
+            raise
+        if samples > 1:
+            warn(
+                f"predict() takes the list in the output{pytree.subscripts(path)} to have an item "
+                "for each sample. If its items are a model's heads, return them as a tuple"
+            )
+    return Lists(comm.all_gather(_NAME, lists))
+
+
+def _gathered(
+    comm: Communicator, root: int | None, kept: dict[int, Any], structure: set[pytree.Path]
+) -> Any:
+    """Empties `kept`."""
+    with comm.agree(_NAME):
+        layouts = {outputs.layout(kept[index], structure): index for index in reversed(kept)}
+    _require_one_layout(comm.all_gather(_NAME, layouts))
+    with comm.agree(_NAME):
+        batches = [outputs.joinable(kept.pop(index), structure) for index in list(kept)]
+        if batches and comm.size > 1:
+            batches = [outputs.joined(batches, structure)]
     if comm.size > 1:
         # Shares are consecutive runs of the dataset, so rank order is dataset order.
         operation = "all_gather" if root is None else "gather"
-        with comm.agree("predict"):
-            batches = [outputs.joined(batches)] if batches else []
-        batches = list(itertools.chain(*comm.move("predict", operation, root or 0, [batches])))
-    with comm.agree("predict"):
-        whole = outputs.joined(batches) if batches else torch.empty(0, device="cpu")
-    return whole if root in (None, comm.rank) else None
+        batches = list(itertools.chain(*comm.move(_NAME, operation, root or 0, [batches])))
+    with comm.agree(_NAME):
+        whole = outputs.joined(batches, structure, whole=True) if batches else None
+    if root not in (None, comm.rank):
+        return None
+    return whole if batches else torch.empty(0, device="cpu")
 
 
 def predict_share(
@@ -109,89 +152,56 @@ def predict_share(
     error in `consume` is shared like one in `fn`. `name` is the public call's.
     """
     with comm.agree(name) as call:
-        checks.function("fn", fn)
-        if model is None and isinstance(fn, nn.Module):
-            model = fn
-        if model is not None:
-            checks.instance("model", model, nn.Module, "a torch.nn.Module")
+        replica = Replica(fn, model, eval)
         length = sampling.length_of(dataset)
         if indices is None:
             indices = torch.arange(length, device="cpu")
-        share = sampling.even_share(indices, comm.rank, comm.size)
         batch_size = checks.integer("batch_size", batch_size, 1)
-        batches = share.split(batch_size) if len(share) else ()
+        batches = _batches_of(indices, comm.rank, comm.size, batch_size)
+        counted = len(batches)
+        if in_step := bool(replica.sharded) and comm.size > 1:
+            # FSDP needs every rank for every batch. The first has the most.
+            longest = len(_batches_of(indices, 0, comm.size, batch_size))
+            batches = [*batches, *[indices[:batch_size]] * (longest - counted)]
+            call.terms["batches"] = longest
         own = ["shuffle", "sampler", "drop_last"]
         arguments = sampling.loader_arguments(name, data_loader_args, own)
         fetcher = fetching.Fetcher(dataset, arguments.get("collate_fn"), seed=0)
         requests = ((0, [(listed, listed)]) for listed in map(Tensor.tolist, batches))
         loader = fetching.data_loader(fetcher, requests, arguments)
-        # Drawn, so that the program's own seed decides, and so that each call has other draws.
-        generator = arguments.get("generator") or torch.default_generator
-        drawn = torch.randint(1 << 32, (), generator=generator, device=generator.device)
-        call.count = 0 if comm.rank else int(drawn)
-        buffers = {} if model is None else dict(model.named_buffers())
-        names = zlib.crc32(" ".join(buffers).encode())
-        call.terms.update(samples=len(indices), model=model is not None, eval=bool(eval))
-        call.terms.update(buffers=len(buffers), buffer_names=names)
+        call.count = drawn_seed(comm, arguments.get("generator"))
+        call.terms.update(samples=len(indices), **replica.terms)
     fetcher.seeds, seeds = rng.Seeds(call.count, "samples"), rng.Seeds(call.count, "model")
     fetching.seed_workers(loader, arguments, call.count, comm.rank)
     SameData(dataset, arguments).require(comm, name)
-    if model is not None and not any(map(objects.is_fsdp, model.modules())):
-        require_same_values(comm, name, model.named_parameters(), ROUNDING)
-    if buffers and comm.size > 1:
-        _adopt_buffers(comm, name, buffers)
+    replica.align(comm, name)
     watch = Watch(comm, name)
     with (
         Progress(comm, name, len(indices), progress) as bar,
         comm.agree(name),
         watch,
-        _predicting(model, eval),
-        torch.no_grad(),
-        rng.kept(),
+        lockstep(comm, name, replica.sharded) if in_step else contextlib.nullcontext(),
+        replica.predicting(),
     ):
-        for ids, (batch,) in zip(batches, loader, strict=True):
-            if watch.another_failed():
+        for number, (ids, (batch,)) in enumerate(zip(batches, loader, strict=True)):
+            if not in_step and watch.another_failed():
                 break
             rng.seed_all(seeds.at(0, int(ids[0])))
-            consume(ids, fn(batch.content))
-            bar.advance(len(ids))
+            output = fn(batch.content)
+            if number < counted:
+                consume(ids, output)
+                bar.advance(len(ids))
+            del output
 
 
-def _adopt_buffers(comm: Communicator, name: str, buffers: dict[str, Tensor]) -> None:
-    leading = comm.broadcast(name, buffers)
-    with comm.agree(name), torch.no_grad():
-        for key, buffer in buffers.items() if comm.rank else ():
-            value = leading[key].to(buffer.device)
-            if (value.shape, value.dtype) != (buffer.shape, buffer.dtype):
-                buffer.data = value
-            elif buffer.layout != torch.strided or not torch.equal(buffer, value):
-                buffer.copy_(value)  # Only if needed: a graph may have saved this buffer.
-
-
-@contextlib.contextmanager
-def _predicting(model: nn.Module | None, eval: bool) -> Iterator[None]:
-    """Eval mode, and no communication by DDP, whose ranks will run different numbers of batches."""
-    modules = [] if model is None else list(model.modules())
-    saved = [(module, "training", module.training) for module in modules]
-    for module in modules:
-        if isinstance(module, DistributedDataParallel):
-            for flag in ("require_forward_param_sync", "require_backward_grad_sync"):
-                saved.append((module, flag, getattr(module, flag)))
-                setattr(module, flag, False)
-    try:
-        if model is not None and eval:
-            model.eval()
-        yield
-    finally:
-        if model is not None and eval:
-            model.train(saved[0][2])  # An override of train() may have more to undo than the flag.
-        for module, flag, value in saved:
-            setattr(module, flag, value)
+def _batches_of(indices: Tensor, rank: int, size: int, batch_size: int) -> Sequence[Tensor]:
+    share = sampling.even_share(indices, rank, size)
+    return share.split(batch_size) if len(share) else ()
 
 
 def _require_one_layout(found: list[dict[str, int]]) -> None:
     first_with_layout: dict[str, int] = {}
-    for layout, index in itertools.chain(*(each.items() for each in found)):
+    for index, layout in sorted((at, key) for each in found for key, at in each.items()):
         first_with_layout.setdefault(layout, index)
     if len(first_with_layout) > 1:
         (one, at_one), (other, at_other), *_ = first_with_layout.items()

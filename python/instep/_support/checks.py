@@ -61,14 +61,19 @@ def _real(name: str, wanted: str, value: Any) -> float:
         return -math.inf if value < 0 else math.inf
 
 
+def real(name: str, value: Any) -> float:
+    """Any number, also NaN."""
+    return _real(name, "a number", value)
+
+
 def number(name: str, value: Any, *, positive: bool = False, most: float = math.inf) -> float:
     """A finite number that is not negative; a tensor or array of one element will do."""
-    real = _real(name, "a number", value)
-    if not (math.isfinite(real) and 0 <= real <= most) or (positive and real == 0):
+    found = real(name, value)
+    if not (math.isfinite(found) and 0 <= found <= most) or (positive and found == 0):
         low = "above 0" if positive else "at least 0"
         high = "finite" if math.isinf(most) else f"at most {most:g}"
-        raise ValueError(f"{name} must be {low} and {high}, not {real:g}")
-    return real
+        raise ValueError(f"{name} must be {low} and {high}, not {found:g}")
+    return found
 
 
 def amount(name: str, value: Any) -> float:
@@ -87,9 +92,9 @@ def decay(name: str, value: Any) -> float:
 
 def seconds(name: str, value: Any) -> float:
     """A positive duration, which may be infinite."""
-    if not (real := _real(name, "a number of seconds", value)) > 0:
-        raise ValueError(f"{name} must be positive, not {real:g}")
-    return real
+    if not (found := _real(name, "a number of seconds", value)) > 0:
+        raise ValueError(f"{name} must be positive, not {found:g}")
+    return found
 
 
 def function(name: str, value: T) -> T:

@@ -35,6 +35,22 @@ def is_fsdp(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
 
 
+def end_fsdp_forward(module: Any) -> None:
+    """After an exception in mid-pass, ranks may differ in what they hold unsharded.
+
+    FSDP2's own reset_iter_state() is missing in older torch, and drops accumulated gradients.
+    """
+    if not hasattr(module, "_get_fsdp_state"):
+        return
+    state = module._get_fsdp_state()
+    idle = type(state._training_state).IDLE
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    for each in (state, *filter(None, groups)):
+        each._training_state = idle
+    state._state_ctx.iter_forward_root = None
+    module.reshard()
+
+
 def add_each(sums: list[Tensor], terms: list[Tensor]) -> None:
     """In a few kernels on a GPU, as are the next two."""
     if sums:
@@ -53,10 +69,20 @@ def scaled_differences(these: list[Tensor], those: list[Tensor], factor: float) 
     return list(differences)
 
 
+def is_unwrapped(tensor: Tensor) -> bool:
+    """Whether it holds its values itself, unlike a DTensor."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def as_plain(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.as_subclass(Tensor)
+
+
 def is_plain_and_dense(tensor: Tensor) -> bool:
     """Whether indexing it gives numbers, and asks no other rank."""
     return (
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        is_unwrapped(tensor)
         and not nn.parameter.is_lazy(tensor)
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
@@ -70,6 +96,4 @@ def _same(tensor: Tensor) -> Tensor:
 
 def reduce_to_plain(tensor: Tensor) -> tuple[Any, ...]:
     """For pickle: a subclass as a plain tensor, its type and its attributes."""
-    with torch._C.DisableTorchFunctionSubclass():
-        plain = tensor.as_subclass(Tensor)
-    return _rebuild_from_type_v2, (_same, type(tensor), (plain,), _get_obj_state(tensor))
+    return _rebuild_from_type_v2, (_same, type(tensor), (as_plain(tensor),), _get_obj_state(tensor))

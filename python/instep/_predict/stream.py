@@ -1,0 +1,153 @@
+"""The two ends of the core's bounded stream to a root, and how a failure ends it on all ranks."""
+
+import abc
+import collections
+import contextlib
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from instep import _core
+from instep._comm.communicator import Communicator
+from instep._comm.progress import Progress
+from instep._comm.row_plan import staged
+from instep._support.errors import Error, PeerLostError
+
+Results = Iterator[tuple[Any, Tensor]]
+
+
+class Unfit(Exception):
+    """A fault in the data, which is no rank's own, and so becomes a ValueError on each.
+
+    Of several, the one with the lowest `order` is raised.
+    """
+
+    def __init__(self, message: str, order: int = 0) -> None:
+        super().__init__(message)
+        self.order = order
+
+
+class Stream:
+    """All ranks make one at the same place in their calls, and then set its `root`."""
+
+    def __init__(self, comm: Communicator, name: str) -> None:
+        self.comm, self.name, self.root = comm, name, 0
+        self._tags = comm.new_tag(), comm.new_tag(), comm.new_tag()
+
+    def sender(self) -> _core.StreamSender:
+        return _core.StreamSender(self.comm.core, self.root, self._tags, f"{self.name}()")
+
+    def receiver(self) -> _core.StreamReceiver:
+        return _core.StreamReceiver(self.comm.core, self.root, self._tags, f"{self.name}()")
+
+    @contextlib.contextmanager
+    def ending_the_group_on_error(self) -> Iterator[None]:
+        """For what the ranks cannot settle. Messages under way would wait for ever otherwise."""
+        try:
+            yield
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            cause = error
+            try:
+                if isinstance(error, PeerLostError):
+                    # A collective blames the rank that was lost first, not those who followed it.
+                    with self.comm.agree(self.name):
+                        pass
+            except Error as first:
+                cause = first
+            finally:
+                self.comm.abandon(f"left {self.name}() with {type(error).__name__}")
+            if cause is error:
+                raise
+            raise cause from None
+
+    def conclude(self, failure: Exception | None) -> None:
+        """Raises on all ranks, or on none."""
+        own = [(failure.order, str(failure))] if isinstance(failure, Unfit) else []
+        with self.comm.agree(self.name) as unfit:
+            unfit.flag = bool(own)
+            if failure is not None and not own:
+                raise failure
+        if unfit.flag:
+            found = self.comm.all_gather(self.name, own)
+            raise ValueError(min(each for listed in found for each in listed)[1])
+
+
+class Sender:
+    """Sends `items`, which are pairs of a tuple that labels a tensor, and the tensor."""
+
+    def __init__(self, stream: Stream, items: Results) -> None:
+        self._stream, self._sender, self._items = stream, stream.sender(), items
+
+    def run(self, bar: Progress) -> Results:
+        """Yields nothing."""
+        with bar:
+            with self._stream.ending_the_group_on_error():
+                failure = self._send_all()
+                self._sender.finish(failure is not None)
+            self._stream.conclude(failure)
+        yield from ()
+
+    def _send_all(self) -> Exception | None:
+        while self._sender.wait_for_room():
+            try:
+                if (item := next(self._items, None)) is None:
+                    break
+                self._sender.send(pickle.dumps(tuple(item[0])), staged(item[1]))
+            except Exception as error:
+                return error
+        return None
+
+
+class Collector(abc.ABC):
+    """The root's end."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._comm, self._receiver = stream, stream.comm, stream.receiver()
+        # The labels of each unfinished rank's items that are yet to be taken. None ends them.
+        self._waiting: dict[int, collections.deque[tuple[Any, ...] | None]] = {
+            rank: collections.deque() for rank in range(self._comm.size) if rank != stream.root
+        }
+        self._failure: Exception | None = None
+        self._stopping = False
+        """Whether any rank has failed."""
+
+    def run(self, bar: Progress) -> Results:
+        with bar:
+            try:
+                with self._stream.ending_the_group_on_error():
+                    yield from self._collect(bar)
+            except GeneratorExit:
+                # Only the root has a loop body that can break, so it takes the others along.
+                # Nobody could catch an error here; the group's next call reports a lost rank.
+                with contextlib.suppress(Error):
+                    self._end()
+                raise
+            self._end()
+
+    @abc.abstractmethod
+    def _collect(self, bar: Progress) -> Results: ...
+
+    def _read_labels(self, block: bool) -> None:
+        while arrival := self._receiver.poll(block):
+            (rank, label, failed), block = arrival, False
+            self._stopping |= failed
+            with self._noting_failure():
+                self._waiting[rank].append(None if label is None else pickle.loads(label))
+
+    @contextlib.contextmanager
+    def _noting_failure(self, but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+        try:
+            yield
+        except but:
+            raise
+        except Exception as error:
+            self._failure, self._stopping = error, True
+
+    def _end(self) -> None:
+        with self._stream.ending_the_group_on_error():
+            self._receiver.close()
+        self._stream.conclude(self._failure)
