@@ -1,64 +1,162 @@
-"""Predicts NIfTI volumes slice by slice on all ranks, and writes each as soon as it is whole.
+"""Trains a MONAI U-Net on patches of NIfTI scans, and segments whole scans by windows.
 
-    torchrun --nproc-per-node 2 examples/predict_volumes.py [scan.nii.gz ...]
+    torchrun --nproc-per-node 2 examples/predict_volumes.py
+    torchrun --nproc-per-node 2 examples/predict_volumes.py new.nii.gz ... [--masks mask.nii.gz ...]
+        --train scan.nii.gz mask.nii.gz [--train ...]
 
-Without files it generates small volumes. The files that it writes are identical on any number of
-ranks. The model is a fixed edge detector; put your own in its place.
+A mask's foreground is whatever is not 0. Without files it learns to find the brain in two scans of
+Debian's mricron-data. The masks that it writes are identical on any number of ranks.
 """
 
 import argparse
 import functools
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
 import nibabel
 import torch
+from matplotlib.figure import Figure
+from monai import transforms
+from monai.data import MetaTensor
+from monai.losses import DiceCELoss
+from monai.networks.nets import UNet
 from torch import Tensor, nn
 
-import example_scans
 import instep
 
+TEMPLATES = Path("/usr/share/mricron/templates")
+BRAINS = [
+    [TEMPLATES / "ch2.nii.gz", TEMPLATES / "ch2bet.nii.gz"],
+    [TEMPLATES / "inia19-t1-brain.nii.gz", TEMPLATES / "inia19-NeuroMaps.nii.gz"],
+]
+PATCHES_A_SCAN = 64
 
-class Edges(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        sobel = torch.tensor([1.0, 2.0, 1.0]).outer(torch.tensor([-1.0, 0.0, 1.0]))
-        self.register_buffer("kernels", torch.stack([sobel, sobel.t()])[:, None])
-
-    def forward(self, planes: Tensor) -> Tensor:
-        return nn.functional.conv2d(planes, self.kernels, padding=1).square().sum(1).sqrt()
+load = transforms.LoadImage(ensure_channel_first=True, dtype=torch.float32)
 
 
-def predicted_slices(sizes: dict[Path, int]) -> Iterator[tuple[Path, int, Tensor]]:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = Edges().to(device).eval()
-    slices = [(path, index) for path, size in sizes.items() for index in range(size)]
-    read = functools.lru_cache(1)(example_scans.read)  # A rank's slices are consecutive.
-    for number in instep.ShardSampler(slices):
-        path, index = slices[number]
-        plane = torch.tensor(read(path)[:, :, index], device=device)
-        with torch.no_grad():
-            prediction = model(plane[None, None])[0]
-        yield path, index, prediction
+def to_model_grid(spacing: float) -> transforms.Compose:
+    orient = transforms.Orientation("RAS", labels=("LR", "PA", "IS"))
+    return transforms.Compose(
+        [orient, transforms.Spacing(spacing), transforms.NormalizeIntensity()]
+    )
+
+
+def read_scan(path: Path, spacing: float) -> Iterator[MetaTensor]:
+    scan = load(path)
+    if scan.ndim != 4 or len(scan) != 1:
+        raise ValueError(f"{path} is not one 3D volume")
+    yield to_model_grid(spacing)(scan)
+
+
+def read_mask(path: Path, scan: MetaTensor) -> MetaTensor:
+    """On the scan's grid."""
+    return transforms.ResampleToMatch("nearest", "zeros")(load(path) != 0, scan)
+
+
+def cut_patches(pair: list[Path], spacing: float, window: int) -> Iterator[dict[str, MetaTensor]]:
+    (scan,) = read_scan(pair[0], spacing)
+    whole = {"image": scan, "label": read_mask(pair[1], scan)}
+    crop = transforms.RandSpatialCropSamplesd(list(whole), window, PATCHES_A_SCAN)
+    crop.set_random_state(int(torch.randint(1 << 31, ())))  # prepare() seeds torch by the source.
+    yield from crop(transforms.SpatialPadd(list(whole), window)(whole))
+
+
+def unet() -> nn.Module:
+    return UNet(3, 1, 1, (8, 16, 32), (2, 2), num_res_units=1, norm="batch")
+
+
+def train(model: nn.Module, patches: object, epochs: int, device: torch.device) -> None:
+    optimizer, dice = torch.optim.Adam(model.parameters(), 0.01), DiceCELoss(sigmoid=True)
+    steps = instep.Steps(patches, global_batch_size=8, micro_batch_size=2, shuffle=True)
+
+    def loss_of(batch: dict[str, MetaTensor]) -> Tensor:
+        image, label = (batch[key].as_tensor().to(device) for key in ("image", "label"))
+        return dice(model(image), label)
+
+    for epoch in range(epochs):
+        losses = []
+        for step in steps:
+            losses.append(step.backward(model, loss_of))
+            optimizer.step()
+            optimizer.zero_grad()
+        if instep.rank() == 0:
+            print(f"epoch {epoch}: loss {statistics.mean(losses):.4f}")
+
+
+def dice_of(found: Tensor, truth: Tensor) -> float:
+    total = int(found.count_nonzero() + truth.count_nonzero())
+    return 2 * int((found * truth).count_nonzero()) / total if total else 1.0
+
+
+def save(mask: MetaTensor, scan: Path, target: Path) -> None:
+    """The mask, and a picture of the slice that holds most of it."""
+    voxels = mask[0].numpy().astype("uint8")
+    nibabel.Nifti1Image(voxels, mask.affine.numpy()).to_filename(target)
+    plane, (width, height, _) = voxels.sum((0, 1)).argmax(), mask.pixdim.tolist()
+    axes = Figure(layout="tight").subplots()
+    axes.imshow(load(scan)[0, :, :, plane].T, "gray", origin="lower", aspect=height / width)
+    axes.contour(voxels[:, :, plane].T, [0.5], colors="red")
+    axes.set_title(f"{scan.name}, slice {plane}", parse_math=False)
+    axes.figure.savefig(f"{target}.png")
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("files", nargs="*", type=Path, help="to segment; default: those of --train")
+    parser.add_argument("--masks", nargs="+", type=Path, help="one for each file, to report Dice")
+    parser.add_argument("--train", nargs=2, type=Path, action="append", metavar=("SCAN", "MASK"))
+    parser.add_argument("--out", type=Path, default=Path("predict_volumes"))
+    parser.add_argument("--spacing", type=float, default=2, help="of the model's voxels, in mm")
+    parser.add_argument("--window", type=int, default=32, help="in voxels; a multiple of 4")
+    parser.add_argument("--epochs", type=int, default=10)
+    args = parser.parse_args()
+    args.train = args.train or BRAINS
+    if not args.files and not args.masks:
+        args.files, args.masks = zip(*args.train, strict=True)
+    if args.masks and len(args.masks) != len(args.files):
+        parser.error("--masks needs one mask for each file")
+    if len({path.name for path in args.files}) < len(args.files):
+        parser.error("two files have the same name, so their outputs would too")
+    if args.window < 8 or args.window % 4:
+        parser.error("--window must be a multiple of 4, from 8 on")
+    for path in (*args.files, *(args.masks or ()), *(path for pair in args.train for path in pair)):
+        if not path.is_file():
+            parser.error(f"{path} is missing" + " (it is in mricron-data)" * (args.train is BRAINS))
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("files", nargs="*", type=Path)
-    parser.add_argument("--out", type=Path, default=Path("predict_volumes"))
-    args = parser.parse_args()
-    if len({path.name for path in args.files}) < len(args.files):
-        parser.error("two files have the same name, so their outputs would too")
+    args = arguments()
+    instep.init()
+    torch.set_num_threads(1)  # The same bits need the same number of threads.
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    cache, settings = args.out / "cache", {"spacing": args.spacing, "window": args.window}
+    cut = functools.partial(cut_patches, **settings)
+    patches = instep.prepare(args.train, cut, cache=cache, version=settings)
+    read = functools.partial(read_scan, spacing=args.spacing)
+    scans = instep.prepare(args.files, read, cache=cache, version=args.spacing)
 
-    files = args.files or instep.once(lambda: example_scans.generate(args.out), per="host")
-    sizes = {path: nibabel.load(path).shape[2] for path in files}
-    args.out.mkdir(parents=True, exist_ok=True)
-    for path, volume in instep.assemble(predicted_slices(sizes), sizes=sizes):
-        source, target = nibabel.load(path), args.out / f"edges-{path.name}"
-        voxels = volume.movedim(0, 2).numpy()
-        image = nibabel.Nifti1Image(voxels, source.affine, source.header, dtype=voxels.dtype)
-        image.to_filename(target)
-        print(f"wrote {target} {image.shape}")
+    torch.manual_seed(0)
+    model = unet().to(device)
+    train(model, patches, args.epochs, device)
+
+    def probabilities(windows: Tensor) -> Tensor:
+        return model(windows.to(device)).sigmoid()
+
+    scores, options = [], {"size": args.window, "overlap": 0.5, "mode": "gaussian", "batch_size": 4}
+    for index, output in instep.predict_windows(probabilities, scans, model=model, **options):
+        scan = args.files[index]
+        mask = to_model_grid(args.spacing).inverse(output) > 0.5  # On the grid of the scan's file.
+        save(mask, scan, target := args.out / f"mask-{scan.name}")
+        report = f"wrote {target}"
+        if args.masks:
+            scores.append(dice_of(mask, read_mask(args.masks[index], mask)))
+            is_known = any(scan.samefile(each) for each, _ in args.train)
+            report += f": Dice {scores[-1]:.4f}" + " (trained on)" * is_known
+        print(report)
+    if scores:
+        print(f"mean Dice {statistics.mean(scores):.4f} over {len(scores)} scans")
 
 
 if __name__ == "__main__":

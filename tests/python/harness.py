@@ -197,6 +197,11 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.01)
+
+
 def peak_memory():
     """This process's peak resident bytes since reset_peak_memory()."""
     status = Path("/proc/self/status").read_text()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 import instep
-from harness import die, launch, peak_memory, reset_peak_memory, run
+from harness import die, expect, launch, peak_memory, reset_peak_memory, run, wait_for
 
 
 def volumes_of(shapes):
@@ -31,11 +31,6 @@ def sizes_of(volumes):
 def assert_assembled(found, volumes, is_root):
     assert len(found) == (len(volumes) if is_root else 0)
     torch.testing.assert_close(dict(found), volumes if is_root else {}, rtol=0, atol=0)
-
-
-def wait_for(path):
-    while not path.exists():
-        time.sleep(0.01)
 
 
 def assemble_every_way(group=None):
@@ -170,7 +165,7 @@ def test_errors_reach_all_ranks_and_leave_the_group_usable(hosts):
     def job():
         rank = instep.rank()
 
-        def expect(error, text, pieces, sizes=None):
+        def check(error, text, pieces, sizes=None):
             with pytest.raises(error, match=text):
                 list(instep.assemble(pieces, sizes=sizes))
             assert instep.all_gather(rank) == [0, 1, 2]
@@ -184,18 +179,52 @@ def test_errors_reach_all_ranks_and_leave_the_group_usable(hosts):
                 (TypeError, "not iterable", 5),
             ):
                 if rank == culprit:
-                    expect(error, text, pieces)
+                    check(error, text, pieces)
                 else:
-                    expect(instep.RemoteError, f"(?s)rank {culprit} failed.*{text}", endless())
+                    check(instep.RemoteError, f"(?s)rank {culprit} failed.*{text}", endless())
         unpicklable = [(threading.Lock(), 0, one)] if rank == 1 else []
-        expect(TypeError if rank == 1 else instep.RemoteError, "pickle", unpicklable)
-        expect(ValueError, "'a' lacks index 1 and 1 more", [("a", 2 * rank, one)])
-        expect(ValueError, "'a' lacks index 3; 'b' lacks", [("a", rank, one)], {"a": 4, "b": 2})
-        expect(ValueError, "index 2, but its size is 2", [("a", rank, one)], {"a": 2})
-        expect(ValueError, "sizes has no such key", endless(), {"b": 2})
-        expect(ValueError, "'a' cannot be stacked", [("a", rank, torch.ones(rank))])
+        check(TypeError if rank == 1 else instep.RemoteError, "pickle", unpicklable)
+        check(ValueError, "'a' lacks index 1 and 1 more", [("a", 2 * rank, one)])
+        check(ValueError, "'a' lacks index 3; 'b' lacks", [("a", rank, one)], {"a": 4, "b": 2})
+        check(ValueError, "index 2, but its size is 2", [("a", rank, one)], {"a": 2})
+        check(ValueError, "sizes has no such key", endless(), {"b": 2})
+        check(ValueError, "'a' cannot be stacked", [("a", rank, torch.ones(rank))])
 
     run(job, 3, hosts=hosts)
+
+
+@pytest.mark.parametrize("sizes", [None, {"t1": 1}])
+def test_a_repeated_piece_that_differs_is_an_error_on_all_ranks(sizes):
+    def job():
+        list(instep.assemble([("t1", 0, torch.full([3], 1.0 + instep.rank()))], sizes=sizes))
+
+    expect(launch(job, 2), ValueError, None, "'t1' has two pieces with index 0")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rounding"),
+    [
+        (torch.float64, 1e-12),
+        (torch.float32, 1e-4),
+        (torch.complex64, 1e-4),
+        (torch.bfloat16, 2**-8),
+        (torch.int64, 0),
+        (torch.bool, 0),
+    ],
+)
+def test_a_repeat_is_dropped_only_if_it_agrees_within_rounding(dtype, rounding):
+    def assembled(*pieces):
+        return dict(instep.assemble([("a", 0, each.to(dtype)) for each in pieces], sizes={"a": 1}))
+
+    first = torch.randn(70, 90, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    first = first.relu() * 9
+    rounded = first * (1 + rounding * first.cos())
+    assert torch.equal(assembled(first, rounded, first)["a"][0], first.to(dtype))
+    spot = first.clone()
+    spot[tuple((first == 0).nonzero()[-1])] = 100
+    for other in (spot, first.flip(0), first.roll(1), first * 0):
+        with pytest.raises(ValueError, match="differ"):
+            assembled(first, other)
 
 
 def test_whole_volumes_are_yielded_before_a_missing_piece_is_raised():

@@ -49,22 +49,47 @@ def test_tiling_and_training_equal_one_process(tmp_path, files):
         torch.testing.assert_close(their_weights, weights)
 
 
-@pytest.mark.parametrize("files", [[], pytest.param(REAL, marks=NEEDS_REAL)], ids=["made", "real"])
-def test_predicted_volumes_are_identical_to_one_process(tmp_path, files):
-    for ranks in (1, 3):
-        example("predict_volumes.py", ranks, *files, "--out", tmp_path / str(ranks))
-    sources = files or sorted((tmp_path / "1").glob("scan*"))
-    assert len(sources) == len(list((tmp_path / "3").glob("edges-*"))) > 1
-    for path in sources:
-        alone, shared = (tmp_path / ranks / f"edges-{path.name}" for ranks in "13")
-        assert shared.read_bytes() == alone.read_bytes()
-        source, edges = nibabel.load(path), nibabel.load(shared)
-        np.testing.assert_array_equal(edges.affine, source.affine)
-        voxels = source.get_fdata(dtype=np.float32)
-        padded = np.pad(voxels / voxels.max(), [(1, 1), (1, 1), (0, 0)])
-        across, down = padded[:, 2:] - padded[:, :-2], padded[2:] - padded[:-2]
-        sobel = np.hypot(
-            across[:-2] + 2 * across[1:-1] + across[2:],
-            down[:, :-2] + 2 * down[:, 1:-1] + down[:, 2:],
-        )
-        assert np.abs(edges.get_fdata(dtype=np.float32) - sobel).max() < 1e-5
+def ball_in_noise(folder, name, shape, affine):
+    """The paths of a scan and of its mask."""
+    axes = np.meshgrid(*(np.linspace(-1, 1, length) for length in shape), indexing="ij")
+    mask = (axes[0] - 0.3) ** 2 + (axes[1] + 0.2) ** 2 + (axes[2] - 0.1) ** 2 < 0.4
+    voxels = 500 * mask + np.random.default_rng(0).uniform(0, 200, shape)
+    paths = folder / f"{name}.nii.gz", folder / f"{name}-mask.nii.gz"
+    for path, data in zip(paths, (voxels, mask), strict=True):
+        nibabel.Nifti1Image(data.astype(np.int16), np.array(affine, float)).to_filename(path)
+    return paths
+
+
+def test_segmented_scans_have_their_own_affines_on_any_number_of_ranks(tmp_path):
+    turned = [[0, 0, -3, 40], [1.5, 0, 0, -7], [0, -1, 0, 2], [0, 0, 0, 1]]
+    pairs = [
+        ball_in_noise(tmp_path, "plain", (30, 34, 26), np.diag([2, 2, 2, 1])),
+        ball_in_noise(tmp_path, "turned", (44, 50, 21), turned),
+    ]
+    scans, masks = zip(*pairs, strict=True)
+    options = [*scans, "--masks", *masks, "--train", *pairs[0], "--window", 16, "--epochs", 4]
+    alone, shared = (
+        example("predict_volumes.py", ranks, *options, "--out", tmp_path / str(ranks))
+        for ranks in (1, 3)
+    )
+    assert re.findall(r"(?:loss|Dice) \S+", alone) == re.findall(r"(?:loss|Dice) \S+", shared)
+    scores = []
+    for scan, mask in pairs:
+        written = [tmp_path / ranks / f"mask-{scan.name}" for ranks in "13"]
+        assert written[0].read_bytes() == written[1].read_bytes()
+        np.testing.assert_allclose(nibabel.load(written[1]).affine, nibabel.load(scan).affine)
+        found, truth = (nibabel.load(path).get_fdata() for path in (written[1], mask))
+        scores.append(2 * (found * truth).sum() / (found.sum() + truth.sum()))
+        assert written[1].with_name(f"{written[1].name}.png").read_bytes().startswith(b"\x89PNG")
+    assert min(scores) > 0.8
+    assert f"mean Dice {np.mean(scores):.4f} over 2 scans" in shared
+
+
+@NEEDS_REAL
+def test_segmenting_debians_scans(tmp_path):
+    output = example("predict_volumes.py", 2, "--epochs", 1, "--spacing", 4, "--out", tmp_path)
+    assert "over 2 scans" in output
+    for name in ("ch2.nii.gz", "inia19-t1-brain.nii.gz"):
+        scan, mask = nibabel.load(TEMPLATES / name), nibabel.load(tmp_path / f"mask-{name}")
+        assert mask.shape == scan.shape
+        np.testing.assert_allclose(mask.affine, scan.affine)

@@ -1,6 +1,8 @@
 import collections
 import copy
+import itertools
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import instep
-from harness import die, launch, run
+from harness import die, expect, launch, run
 from instep._job.lookup import communicator_of
 from instep._predict.predict import predict_share
 
@@ -123,7 +125,7 @@ def test_errors_reach_all_ranks_and_leave_the_group_usable(hosts):
     def job():
         model = nn.Identity()
 
-        def expect(error, text, fn, **options):
+        def check(error, text, fn, **options):
             with pytest.raises(error, match=text):
                 instep.predict(fn, range(4), model=model, **{"batch_size": 2, **options})
             assert model.training
@@ -131,13 +133,13 @@ def test_errors_reach_all_ranks_and_leave_the_group_usable(hosts):
         def own(error):
             return error if instep.rank() else instep.RemoteError
 
-        expect(own(IndexError), "out of bounds", lambda batch: torch.ones(3)[batch])
-        expect(own(ValueError), "1 rows for a batch of 2", lambda batch: batch[batch < 3])
-        expect(own(ValueError), "at least 1", model, batch_size=1 - instep.rank())
-        expect(ValueError, "no rows", torch.sum)
-        expect(TypeError, r"\['a'\] is int", lambda batch: {"a": 1})
-        expect(TypeError, "no shuffle", model, shuffle=True)
-        expect(ValueError, r"\[batch, 2\] for sample 2", lambda b: torch.ones(2, int(b[0])))
+        check(own(IndexError), "out of bounds", lambda batch: torch.ones(3)[batch])
+        check(own(ValueError), "1 rows for a batch of 2", lambda batch: batch[batch < 3])
+        check(own(ValueError), "at least 1", model, batch_size=1 - instep.rank())
+        check(ValueError, "no rows", torch.sum)
+        check(TypeError, r"\['a'\] is int", lambda batch: {"a": 1})
+        check(TypeError, "no shuffle", model, shuffle=True)
+        check(ValueError, r"\[batch, 2\] for sample 2", lambda b: torch.ones(2, int(b[0])))
         return instep.predict(model, range(4), batch_size=2, root=None).tolist()
 
     assert run(job, 2, hosts=hosts) == [[0, 1, 2, 3]] * 2
@@ -163,3 +165,93 @@ def test_datasets_of_different_lengths_are_a_mismatch():
     for outcome in launch(lambda: instep.predict(abs, range(3 + instep.rank()), batch_size=2), 2):
         assert isinstance(outcome.error, instep.MismatchError)
         assert "samples=4" in str(outcome.error)
+
+
+def test_lists_that_are_structure_are_not_taken_for_samples():
+    def job():
+        warnings.simplefilter("error")
+        for length, batch_size, heads in itertools.product([2, 4, 5], [1, 2, 3], [1, 2, 3]):
+            data = torch.arange(length * 2.0).view(-1, 2)
+
+            def check(fn, data=data, batch_size=batch_size):
+                found = instep.predict(fn, data, batch_size=batch_size, root=None)
+                torch.testing.assert_close(found, fn(data))
+
+            check(lambda x: list(x))
+            check(lambda x: {"rows": x.tolist(), "pairs": [[row, row] for row in x]})
+            if heads > 1 or batch_size > 1:
+                check(lambda x, n=heads: [x * head for head in range(n)])
+            if batch_size > 1:
+                check(lambda x, n=heads: {"a": [{"b": [x, -x]}, x[:, 0].tolist(), x][:n]})
+
+    run(job, 1)
+    run(job, 3)
+
+
+def test_a_list_that_cannot_be_told_is_one_of_samples_with_a_warning():
+    with pytest.warns(UserWarning, match="heads"):
+        found = instep.predict(lambda x: list(x.view(2, 2)), torch.ones(4, 2), batch_size=2)
+    assert len(found) == 4
+
+
+def test_a_subclass_loses_attributes_that_belong_to_one_batch():
+    class Named(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            if isinstance(result := super().__torch_function__(*args, **kwargs), Named):
+                result.name = "of the first operand"
+            return result
+
+    found = instep.predict(lambda batch: batch.as_subclass(Named) * 2, range(3), batch_size=2)
+    assert type(found) is torch.Tensor and found.tolist() == [0, 2, 4]
+
+
+def sharded_and_plain():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 3))
+    model, mesh = copy.deepcopy(plain), init_device_mesh("cpu", (instep.world_size(),))
+    for part in (model[0], model[1], model):
+        fully_shard(part, mesh=mesh)
+    return model, plain
+
+
+@pytest.mark.parametrize("backend", ["instep", "gloo"])
+def test_a_sharded_model_with_uneven_shares_and_errors(backend):
+    def job():
+        (model, plain), data = sharded_and_plain(), torch.randn(13, 4)
+        for count in (13, 2, 10):
+            found = instep.predict(model, data[:count], batch_size=2, root=None)
+            torch.testing.assert_close(found, plain(data[:count]))
+
+        def fail(*_):
+            if instep.rank() == 1:
+                raise KeyError("here")
+
+        for register in (model.register_forward_pre_hook, model[2].register_forward_hook):
+            error = KeyError if instep.rank() == 1 else instep.RemoteError
+            with register(fail), pytest.raises(error, match="here"):
+                instep.predict(model, data, batch_size=2)
+            for each in (model, plain):
+                each(data).sum().backward()
+                torch.optim.SGD(each.parameters(), 0.01).step()
+            found = instep.predict(model, data, batch_size=4, root=None)
+            torch.testing.assert_close(found, plain(data))
+        with pytest.raises(ValueError, match="FSDP"):
+            instep.predict_windows(model, [data], size=4)
+
+    run(job, 3, backend=backend)
+
+
+def test_ranks_that_call_a_sharded_model_unequally_often_get_a_mismatch():
+    def job():
+        model = sharded_and_plain()[0]
+
+        def fn(batch):
+            return [model(batch) for _ in range(1 + instep.rank())][-1]
+
+        instep.predict(fn, torch.ones(2, 4), batch_size=1, model=model)
+
+    expect(launch(job, 2, backend="gloo"), instep.MismatchError, None, "next_sharded_module")

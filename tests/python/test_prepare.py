@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import instep
-from harness import command, die, launch, run
+from harness import command, die, launch, run, wait_for
 
 
 class Builder:
@@ -49,11 +49,6 @@ class Builder:
 
 def expected(counts):
     return [number for count in counts for number in range(count)]
-
-
-def wait_for(path):
-    while not path.exists():
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("backend", ["instep", "gloo", None])

@@ -47,7 +47,7 @@ def select_top(
     dtype = common.row_type.dtype
     with comm.agree(name):
         wide = _widened(common.empty(0) if own is None or not len(own) else own)
-        best, best_ids = wide.new_empty(min(k, call.count)), own_ids.new_empty(min(k, call.count))
+        best, best_ids = (each.new_empty([min(k, call.count)]) for each in (wide, own_ids))
     count = _core.top_k(comm.core, wide, own_ids, best, best_ids, f"{name}()")
     with comm.agree(name):
         best = (best ^ _SIGN_BIT).view(dtype) if dtype == torch.uint64 else best

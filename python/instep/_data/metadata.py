@@ -15,6 +15,11 @@ State = dict[str, Any]
 _MODULE = "monai.data.meta_tensor"
 
 
+def meta_tensor_class() -> type[Tensor]:
+    kind: type[Tensor] = importlib.import_module(_MODULE).MetaTensor
+    return kind
+
+
 def is_meta_tensor(value: Any) -> bool:
     return type(value) is getattr(sys.modules.get(_MODULE), "MetaTensor", None)
 
@@ -33,13 +38,14 @@ def state_of(value: Any) -> State | None:
 def portable_state_of(tensor: Tensor) -> State:
     """Without the addresses of its transforms, so that another process can invert them."""
     alias = with_state(stripped(tensor), dict(vars(tensor)))
-    return vars(importlib.import_module("monai.transforms.utils").reset_ops_id(alias))
+    importlib.import_module("monai.transforms.utils").reset_ops_id(alias)
+    return vars(alias)
 
 
 def with_state(values: Tensor, state: State | None) -> Tensor:
     if state is None:
         return values
-    tensor = values.as_subclass(importlib.import_module(_MODULE).MetaTensor)
+    tensor = values.as_subclass(meta_tensor_class())
     tensor.__dict__ = state
     return tensor
 

@@ -187,6 +187,7 @@ class _Decoder:
         if kind == "complex":
             return complex(*parts)
         if kind == "MetaTensor":
+            metadata.meta_tensor_class()  # Importing it defines the enums in its metadata.
             return metadata.with_state(*map(self.value, parts))
         if kind != "pickle":
             return self._instance(kind, *parts)

@@ -63,7 +63,7 @@ class EntryNames:
     def of(self, source: Source) -> str:
         """Release 0.1 named an entry by the source's listed files, or by a bare folder's files.
 
-        That name holds if the source names nothing further, or nothing that is newer than the entry.
+        That name holds if the source names nothing further, or nothing newer than the entry.
         """
         if source.is_path:
             bare = Watched(source.listed[0], self._folder.parent)

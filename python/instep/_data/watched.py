@@ -64,7 +64,7 @@ class Watched:
         self.files: list[tuple[str, Stamp]] = []
         """Below a folder, without following links to folders."""
         self.others: list[tuple[str, Stamp]] = []
-        """Its empty folders, and the files behind those links."""
+        """Its empty folders, those links, and the files behind them."""
         found = self._status(path)
         self.stamp = _stamp_of(found)
         self.is_folder = found is not None and stat.S_ISDIR(found.st_mode)
@@ -83,7 +83,7 @@ class Watched:
                     continue
                 seen.add(real)
                 self._status(folder)
-                if here != top and not subfolders and not files:
+                if here != top and (here == start or not (subfolders or files)):
                     self.others.append((str(here.relative_to(top)), None))
                 subfolders[:] = sorted(
                     name for name in subfolders if real != cache or not _VERSION_FOLDER.match(name)

@@ -116,8 +116,10 @@ class WindowBatches:
         return Planned(place, plan, size, batches, metadata.state_of(volume))
 
     def _window(self, planned: Planned, number: int) -> Tensor:
-        cuts, padding = [slice(None)], []
-        extents = zip(planned.plan.corner(number), planned.size, self._values.shape[1:], strict=True)
+        cuts, padding = [slice(None)], list[int]()
+        extents = zip(
+            planned.plan.corner(number), planned.size, self._values.shape[1:], strict=True
+        )
         for start, size, length in extents:
             cuts.append(slice(max(start, 0), start + size))
             padding[:0] = max(-start, 0), max(start + size - length, 0)

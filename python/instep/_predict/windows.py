@@ -1,6 +1,7 @@
 """Predicts whole volumes from overlapping windows, which all ranks share."""
 
 import collections
+import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -41,7 +42,7 @@ def predict_windows(
     """Runs `fn` on overlapping windows of each volume, and blends them on the root. Collective.
 
     Every rank loops over the result; the loop's body makes no collective calls. Placement, padding
-    and weights are those of MONAI's `sliding_window_inference`. The bits do not depend on the number
+    and weights are those of MONAI's `sliding_window_inference`. The bits are the same on any number
     of ranks. If the root leaves its loop early, the other ranks' loops end too.
 
     Args:
@@ -67,7 +68,7 @@ def predict_windows(
         of a MONAI MetaTensor has its volume's metadata. On the other ranks it yields nothing.
 
     Raises:
-        ValueError: On every rank, naming the volume, if `size`, `overlap` or an output does not fit.
+        ValueError: On every rank, naming the volume, if `size`, `overlap` or an output is bad.
             The volumes before it have been yielded.
         RemoteError: Another rank's `fn` or `volumes` raised, or it had too little memory. That rank
             gets its own exception, and the group stays usable.
@@ -114,8 +115,8 @@ def _between_results(replica: Replica, results: Any, own: Generator[Any, None, N
     try:
         while True:
             with replica.predicting():
-                found = [next(results, None)]
-            if found[0] is None:
+                found = list(itertools.islice(results, 1))
+            if not found:
                 return
             yield found.pop()  # Keeps no reference, so that the program can free it.
     finally:

@@ -45,9 +45,11 @@ def end_fsdp_forward(module: Any) -> None:
     state = module._get_fsdp_state()
     idle = type(state._training_state).IDLE
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    for each in (state, *filter(None, groups)):
-        each._training_state = idle
-    state._state_ctx.iter_forward_root = None
+    state._training_state, state._state_ctx.iter_forward_root = idle, None
+    for group in filter(None, groups):
+        group._training_state = idle
+        group._post_forward_indices.clear()  # They steer the next backward pass's prefetching.
+        getattr(group.comm_ctx, "post_forward_order", []).clear()
     module.reshard()
 
 
