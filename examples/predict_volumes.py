@@ -37,16 +37,14 @@ load = transforms.LoadImage(ensure_channel_first=True, dtype=torch.float32)
 
 def to_model_grid(spacing: float) -> transforms.Compose:
     orient = transforms.Orientation("RAS", labels=("LR", "PA", "IS"))
-    return transforms.Compose(
-        [orient, transforms.Spacing(spacing), transforms.NormalizeIntensity()]
-    )
+    return transforms.Compose([orient, transforms.Spacing(spacing)])
 
 
 def read_scan(path: Path, spacing: float) -> Iterator[MetaTensor]:
     scan = load(path)
     if scan.ndim != 4 or len(scan) != 1:
         raise ValueError(f"{path} is not one 3D volume")
-    yield to_model_grid(spacing)(scan)
+    yield to_model_grid(spacing)((scan - scan.mean()) / scan.std().clamp(1e-12))
 
 
 def read_mask(path: Path, scan: MetaTensor) -> MetaTensor:
@@ -63,11 +61,13 @@ def cut_patches(pair: list[Path], spacing: float, window: int) -> Iterator[dict[
 
 
 def unet() -> nn.Module:
-    return UNet(3, 1, 1, (8, 16, 32), (2, 2), num_res_units=1, norm="batch")
+    return UNet(3, 1, 1, (8, 16, 32), (2, 2), num_res_units=1, norm=("group", {"num_groups": 1}))
 
 
 def train(model: nn.Module, patches: object, epochs: int, device: torch.device) -> None:
-    optimizer, dice = torch.optim.Adam(model.parameters(), 0.01), DiceCELoss(sigmoid=True)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    dice = DiceCELoss(sigmoid=True, smooth_nr=100, smooth_dr=100)  # Some patches have no brain.
     steps = instep.Steps(patches, global_batch_size=8, micro_batch_size=2, shuffle=True)
 
     def loss_of(batch: dict[str, MetaTensor]) -> Tensor:
@@ -80,6 +80,7 @@ def train(model: nn.Module, patches: object, epochs: int, device: torch.device) 
             losses.append(step.backward(model, loss_of))
             optimizer.step()
             optimizer.zero_grad()
+        schedule.step()
         if instep.rank() == 0:
             print(f"epoch {epoch}: loss {statistics.mean(losses):.4f}")
 

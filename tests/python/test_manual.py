@@ -14,6 +14,7 @@ JOBS = [
     "same-bits",
     "prepare-data",
     "gather-predictions",
+    "windows",
     "rows",
     "one-loss",
     "active-learning",

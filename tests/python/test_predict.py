@@ -199,7 +199,7 @@ def test_a_subclass_loses_attributes_that_belong_to_one_batch():
         @classmethod
         def __torch_function__(cls, *args, **kwargs):
             if isinstance(result := super().__torch_function__(*args, **kwargs), Named):
-                result.name = "of the first operand"
+                result.scan = "of the first operand"
             return result
 
     found = instep.predict(lambda batch: batch.as_subclass(Named) * 2, range(3), batch_size=2)

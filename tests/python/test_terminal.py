@@ -96,6 +96,11 @@ def assemble(_):
     return instep.broadcast(volumes)
 
 
+def predict_windows(_):
+    found = instep.predict_windows(slowly, [torch.ones(1, 3), torch.ones(1, 1)], size=1)
+    return instep.broadcast([output.tolist() for _, output in found])
+
+
 def global_step(_):
     batches = (slowly(([id], torch.ones(1, 2))) for id in range(instep.rank(), 4, 2))
     encoder = torch.nn.Linear(2, 1)
@@ -126,6 +131,7 @@ WORKFLOWS = {
     prepare: (8, r"prepare: 100%.* 4/4 "),
     predict: ([0, 1, 2, 3], r"predict: 100%.* 4/4 "),
     assemble: ({0: [0, 0], 1: [1, 1]}, r"assemble: 100%.* 4/4 "),
+    predict_windows: ([[[1, 1, 1]], [[1]]], r"predict_windows: 100%.* 2.00/2.00 "),
     global_step: (4, r"global_step: 4it "),
     loop: (2, r".*query: 100%.* 4/4 "),
     rounds: (1, r"rounds: 100%.* 4/4 "),

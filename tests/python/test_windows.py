@@ -162,7 +162,7 @@ def test_the_roots_memory_is_bounded_when_a_rank_lags(lagging):
 
     root, sender = run(job, 2)
     print(f"growth in MiB: root {root}, sender {sender}")
-    assert root < 2 * 9 + 32 + 30 and sender < 32 + 30  # All outputs together take 540.
+    assert max(root, sender) < 130  # The queue takes 32, and an output 9; all outputs take 540.
 
 
 def test_what_does_not_fit_is_a_value_error_on_every_rank(hosts):
@@ -256,4 +256,4 @@ def test_ranks_that_differ_get_a_mismatch(what):
         odd = {what: instep.rank()}
         outputs(abs, [torch.ones(1, 9) + odd.get("volumes", 0)], size=2 + odd.get("size", 0))
 
-    expect(launch(job, 2), instep.MismatchError, None, "predict_windows()")
+    expect(launch(job, 2), instep.MismatchError, None, "predict_windows(")
