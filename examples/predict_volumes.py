@@ -61,7 +61,7 @@ def cut_patches(pair: list[Path], spacing: float, window: int) -> Iterator[dict[
 
 
 def unet() -> nn.Module:
-    return UNet(3, 1, 1, (8, 16, 32), (2, 2), num_res_units=1, norm=("group", {"num_groups": 1}))
+    return UNet(3, 1, 1, (8, 16, 32), (2, 2), num_res_units=2, norm="batch")
 
 
 def train(model: nn.Module, patches: object, epochs: int, device: torch.device) -> None:
@@ -108,7 +108,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--masks", nargs="+", type=Path, help="one for each file, to report Dice")
     parser.add_argument("--train", nargs=2, type=Path, action="append", metavar=("SCAN", "MASK"))
     parser.add_argument("--out", type=Path, default=Path("predict_volumes"))
-    parser.add_argument("--spacing", type=float, default=2, help="of the model's voxels, in mm")
+    parser.add_argument("--spacing", type=float, default=3, help="of the model's voxels, in mm")
     parser.add_argument("--window", type=int, default=32, help="in voxels; a multiple of 4")
     parser.add_argument("--epochs", type=int, default=10)
     args = parser.parse_args()
