@@ -8,10 +8,12 @@ namespace {
 
 std::size_t classes_of(py::handle logits) { return logits.attr("size")(-1).cast<std::size_t>(); }
 
+/// `logits` has the shape (samples, positions, passes, classes).
 void score_uncertainty(const std::string& name, py::handle logits, py::handle scores) {
   without_gil([&, input = ConstView(logits).as<double>(), classes = classes_of(logits),
+               passes = logits.attr("size")(-2).cast<std::size_t>(),
                output = View(scores).as<double>()] {
-    detail::score_uncertainty(name, input, classes, output);
+    detail::score_uncertainty(name, input, passes, classes, output);
   });
 }
 

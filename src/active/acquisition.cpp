@@ -79,6 +79,19 @@ double bald(std::span<const double> logits, std::size_t classes) {
   return information < mean_entropy * 1e-12 ? 0 : without_noise(information);
 }
 
+double variance(std::span<const double> passes) {
+  const auto count = static_cast<double>(passes.size());
+  // About the first pass, so that passes that agree give exactly 0.
+  double mean = 0;
+  for (const double value : passes) mean += (value - passes[0]) / count;
+  double squares = 0;
+  for (const double value : passes) {
+    const double deviation = value - passes[0] - mean;
+    squares += deviation * deviation;
+  }
+  return without_noise(squares / count);
+}
+
 void logit_gradient(std::span<const double> logits, std::span<float> gradient) {
   const Softmax softmax(logits);
   for (std::size_t i = 0; i < logits.size(); ++i) {
@@ -88,18 +101,26 @@ void logit_gradient(std::span<const double> logits, std::span<float> gradient) {
 }
 
 void score_uncertainty(const std::string& measure, std::span<const double> logits,
-                       std::size_t classes, std::span<double> scores) {
+                       std::size_t passes, std::size_t classes, std::span<double> scores) {
   if (scores.empty()) return;
-  if (logits.empty() || logits.size() % scores.size() != 0) {
+  const std::size_t width = passes * classes;
+  if (logits.empty() || width == 0 || logits.size() % (scores.size() * width) != 0) {
     throw std::invalid_argument("there must be one row of logits for each sample");
   }
-  const std::map<std::string, double (*)(std::span<const double>)> of_one_pass{
-      {"least_confidence", least_confidence}, {"margin", margin}, {"entropy", entropy}};
-  const auto score = measure == "bald" ? nullptr : of_one_pass.at(measure);
-  const std::size_t width = logits.size() / scores.size();
+  const std::map<std::string, double (*)(std::span<const double>)> by_name{
+      {"least_confidence", least_confidence},
+      {"margin", margin},
+      {"entropy", entropy},
+      {"variance", variance}};
+  const auto score = measure == "bald" ? nullptr : by_name.at(measure);
+  const std::size_t positions = logits.size() / (scores.size() * width);
   for (std::size_t i = 0; i < scores.size(); ++i) {
-    const auto row = logits.subspan(i * width, width);
-    scores[i] = score != nullptr ? score(row) : bald(row, classes);
+    double sum = 0;
+    for (std::size_t at = i * positions; at < (i + 1) * positions; ++at) {
+      const auto values = logits.subspan(at * width, width);
+      sum += score != nullptr ? score(values) : bald(values, classes);
+    }
+    scores[i] = without_noise(sum / static_cast<double>(positions));
   }
 }
 

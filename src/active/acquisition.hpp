@@ -45,14 +45,18 @@ double entropy(std::span<const double> logits);
 /// The mutual information between label and pass. `logits` holds the passes one after another.
 double bald(std::span<const double> logits, std::size_t classes);
 
+/// Of one output's values in several passes, about their mean. NaN unless all are finite.
+double variance(std::span<const double> passes);
+
 /// The cross-entropy's gradient by the logits, were the likeliest class the label.
 void logit_gradient(std::span<const double> logits, std::span<float> gradient);
 
 // These take a batch, with a row of logits for each sample.
 
-/// `measure` is the name of one of the scores above.
+/// `measure` is the name of one of the scores above. A row has `passes` times `classes` values for
+/// each of its positions, such as pixels, and its score is the mean of theirs.
 void score_uncertainty(const std::string& measure, std::span<const double> logits,
-                       std::size_t classes, std::span<double> scores);
+                       std::size_t passes, std::size_t classes, std::span<double> scores);
 void logit_gradients(std::span<const double> logits, std::size_t classes,
                      std::span<float> gradients);
 

@@ -80,6 +80,15 @@ void on_every_placement(const std::function<void(Group&)>& body) {
   }
 }
 
+TEST(SelectionScores, ASampleScoresTheMeanOfItsPositions) {
+  const std::array<double, 8> outputs{1, 3, 0.1, 0.1, 0, 4, 7, 1};
+  std::array<double, 2> scores{};
+  detail::score_uncertainty("variance", outputs, 2, 1, scores);
+  EXPECT_THAT(scores, ElementsAre(0.5, 6.5));
+  EXPECT_THROW(detail::score_uncertainty("variance", outputs, 3, 1, scores), std::invalid_argument);
+  EXPECT_TRUE(std::isnan(detail::variance(std::array{1.0, infinity})));
+}
+
 TEST(SelectionCoreset, PicksWhatTheSerialAlgorithmPicksOnAnyRanks) {
   for (const int levels : {0, 2}) {
     for (const std::size_t width : {3U, 19U}) {
