@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
+LABEL_STUDIO ?= build/label-studio/bin/label-studio
 
 BIN := $(abspath $(VENV))/bin
 override PYTHON := $(shell command -v $(PYTHON))
@@ -15,7 +16,7 @@ SOURCES := $(shell find CMakeLists.txt include src bindings -type f) pyproject.t
 	python/_instep_autoload.py $(shell find python -type d -not -name __pycache__)
 
 .PHONY: demo install test build-cpp test-cpp test-python test-gpu test-sanitized test-wheel soak lint \
-	bench-mpi bench-intel-mpi clean
+	test-label-studio bench-mpi bench-intel-mpi clean
 
 demo: install
 	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2 examples/ddp_digits.py $(ARGS)
@@ -59,7 +60,17 @@ test-wheel: $(VENV)/demo.stamp
 	$(BIN)/python -c 'import sys; print(*sys.path, sep="\n")' \
 		> $$(echo venv/lib/python*/site-packages)/borrowed.pth; \
 	venv/bin/python -c 'import instep, sys; assert instep.__file__.startswith(sys.prefix)'; \
+	test -s venv/lib/python*/site-packages/instep/active/_page/static/page.js; \
 	venv/bin/instep doctor
+
+# Label Studio calls GitHub whatever its settings say, so it gets a network with only loopback.
+test-label-studio: install $(VENV)/test.stamp $(LABEL_STUDIO)
+	LABEL_STUDIO=$(abspath $(LABEL_STUDIO)) unshare --net --map-root-user sh -c \
+		'ip link set lo up && $(BIN)/python -m pytest tests/python/test_active_label_studio.py $(ARGS)'
+
+build/label-studio/bin/label-studio:
+	$(PYTHON) -m venv build/label-studio
+	build/label-studio/bin/python -m pip install --quiet 'label-studio==1.23.*'
 
 soak: build-cpp
 	build/cpp/tests/cpp/instep_soak $(ARGS)

@@ -2,15 +2,19 @@
 
     torchrun --nproc-per-node 2 examples/active_learning.py
     torchrun --nproc-per-node 2 examples/active_learning.py --data FASHION_MNIST_FOLDER --seeds 3
+    torchrun --nproc-per-node 2 examples/active_learning.py --data FASHION_MNIST_FOLDER --label run
 
-The data set's own labels stand in for a person's; instep.active.CsvOracle would ask one.
+The data set's own labels stand in for a person's. With --label you give them yourself, in the page
+that `instep label run` serves.
 """
 
 import argparse
+import math
 import statistics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +25,8 @@ import instep
 from example_data import Split, digits, fashion_mnist
 
 STRATEGIES = ["random", "least_confidence", "margin", "entropy", "coreset", "badge"]
+GARMENTS = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"]
+GARMENTS += ["Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 
 Curves = dict[str, dict[int, list[float]]]  # Strategy, number of labels, each seed's accuracy.
 
@@ -40,21 +46,12 @@ def train(dataset: Dataset, pixels: int, epochs: int, seed: int) -> nn.Sequentia
 
 
 def learning_curve(
-    data: Split, strategy: str, seed: int, journal: Path, args: argparse.Namespace
+    data: Split, args: argparse.Namespace, **settings: Any
 ) -> Iterator[tuple[int, float]]:
     """Yields the number of labels and the test accuracy in per cent, round by round."""
-    pool, true_labels, test_x, test_y = data
-    loop = instep.active.Loop(
-        pool,
-        budget=args.budget,
-        per_round=args.per_round,
-        journal=journal,
-        oracle=lambda ids: [(id, true_labels[id]) for id in ids],
-        strategy=strategy,
-        seed=seed,
-    )
-    for round in loop:
-        model = train(round.dataset, pool.shape[1], args.epochs, seed)
+    pool, _, test_x, test_y = data
+    for round in instep.active.Loop(pool, budget=args.budget, per_round=args.per_round, **settings):
+        model = train(round.dataset, pool.shape[1], args.epochs, settings["seed"])
         logits = instep.predict(model, test_x, batch_size=1024, root=None)
         yield len(round.ids), 100 * (logits.argmax(1) == test_y).float().mean().item()
 
@@ -63,6 +60,19 @@ def learning_curve(
             return model[2](embeddings), embeddings
 
         round.query(logits_and_embeddings, model=model, batch_size=1024)
+
+
+def ask_a_person(data: Split, args: argparse.Namespace) -> None:
+    side = math.isqrt(data[0].shape[1])
+    oracle = instep.active.CsvOracle(
+        args.label,
+        classes=GARMENTS if args.data else range(10),
+        show=lambda id: data[0][id].view(side, side),
+    )
+    settings = {"journal": args.label / "journal", "strategy": args.strategies[0], "seed": 0}
+    for labels, accuracy in learning_curve(data, args, oracle=oracle, wait=args.wait, **settings):
+        if instep.rank() == 0:
+            print(f"With your {labels} labels: {accuracy:.1f}% of the test set", flush=True)
 
 
 def summary(accuracies: list[float]) -> str:
@@ -92,28 +102,34 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, help="Fashion-MNIST's folder (default: 8x8 digits)")
     parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=["margin"])
     parser.add_argument("--seeds", type=int, default=1, help="runs per strategy")
-    parser.add_argument("--per-round", type=int, help="default: 30, or 250 with --data")
-    parser.add_argument("--budget", type=int, help="default: 150, or 1000 with --data")
-    parser.add_argument("--epochs", type=int, help="default: 100, or 30 with --data")
+    parser.add_argument("--per-round", type=int, help="default: 30, or 250 with --data alone")
+    parser.add_argument("--budget", type=int, help="default: 150, or 1000 with --data alone")
+    parser.add_argument("--epochs", type=int, help="default: 100, or 30 with --data alone")
     parser.add_argument("--picture", type=Path, default=Path("learning_curve.png"))
+    parser.add_argument("--label", type=Path, metavar="FOLDER", help="label them yourself, there")
+    parser.add_argument(
+        "--no-wait", dest="wait", action="store_false", help="with --label: end while you label"
+    )
     args = parser.parse_args()
-    args.per_round = args.per_round or (250 if args.data else 30)
-    args.budget = args.budget or (1000 if args.data else 150)
-    args.epochs = args.epochs or (30 if args.data else 100)
+    is_large = args.data and not args.label
+    args.per_round = args.per_round or (250 if is_large else 30)
+    args.budget = args.budget or (1000 if is_large else 150)
+    args.epochs = args.epochs or (30 if is_large else 100)
     return args
 
 
-def main() -> None:
-    args = arguments()
-    instep.init()
-    data = fashion_mnist(args.data) if args.data else digits()
+def compare_strategies(data: Split, args: argparse.Namespace) -> None:
+    def oracle(ids: list[int]) -> list[tuple[int, Tensor]]:
+        return [(id, data[1][id]) for id in ids]
+
     curves: Curves = {strategy: {} for strategy in ["random", *args.strategies]}
     # A real run keeps its journal, and resumes from it. Only rank 0's folder is used.
     with tempfile.TemporaryDirectory() as journals:
         for strategy, curve in curves.items():
             for seed in range(args.seeds):
                 journal = Path(journals, f"{strategy}-{seed}")
-                for labels, accuracy in learning_curve(data, strategy, seed, journal, args):
+                settings = {"journal": journal, "strategy": strategy, "seed": seed}
+                for labels, accuracy in learning_curve(data, args, oracle=oracle, **settings):
                     curve.setdefault(labels, []).append(accuracy)
             if instep.rank() == 0:
                 points = (f"{labels}: {summary(each)}" for labels, each in curve.items())
@@ -122,6 +138,13 @@ def main() -> None:
         seeds = f", mean and range of {args.seeds} seeds" if args.seeds > 1 else ""
         draw(curves, ("Fashion-MNIST" if args.data else "Digits") + seeds, args.picture)
         print(f"The learning curves are in {args.picture}")
+
+
+def main() -> None:
+    args = arguments()
+    instep.init()
+    data = fashion_mnist(args.data) if args.data else digits()
+    (ask_a_person if args.label else compare_strategies)(data, args)
 
 
 if __name__ == "__main__":

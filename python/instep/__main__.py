@@ -2,8 +2,9 @@
 
 import argparse
 import sys
+from pathlib import Path
 
-from instep._cli import bench, doctor, status
+from instep._cli import bench, doctor, label, status
 
 
 def main() -> int:
@@ -17,7 +18,14 @@ def main() -> int:
         "parts", nargs="*", help=f"some of: {', '.join(bench.PARTS)} (default: all)"
     )
     timing.add_argument("--ranks", type=int, default=2)
+    labelling = commands.add_parser("label", help="label a CsvOracle's samples in a browser")
+    labelling.add_argument("folder", type=Path, help="the folder of the sheets")
+    labelling.add_argument("--port", type=int, default=0, help="default: any that is free")
     arguments = parser.parse_args()
+    if arguments.command == "label":
+        if not 0 <= arguments.port < 1 << 16:
+            labelling.error("--port must be from 0 to 65535")
+        return label.serve(arguments.folder, arguments.port)
     if arguments.command == "doctor":
         return doctor.examine()
     if arguments.command == "status":

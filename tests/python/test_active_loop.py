@@ -114,6 +114,10 @@ def test_bad_arguments_are_refused_before_anything_is_written(tmp_path):
         ({"budget": 0}, "budget must be at least 1"),
         ({"per_round": 2.0}, "per_round must be an integer"),
         ({"strategy": "best"}, "one of random, least_confidence"),
+        ({"task": "boxes"}, 'task must be "classification"'),
+        ({"candidates": 1}, "candidates must be at least 2"),
+        ({"wait": 5}, "wait must be True or False"),
+        ({"task": "regression", "initial": {1: "cat"}}, "sample 1, 'cat', is not a finite number"),
         ({"oracle": None}, "oracle must be callable"),
         ({"pool": []}, "pool is empty"),
         ({"pool": iter(POOL)}, r"len\(pool\)"),
@@ -225,7 +229,7 @@ def test_the_query_and_each_label_are_synced_before_the_oracle_goes_on(tmp_path,
     monkeypatch.setattr(os, "fdatasync", lambda _: synced.append(path.read_text().splitlines()[-1]))
 
     def oracle(ids):
-        assert json.loads(synced[-1]) == {"round": 1, "query": [19, 18], "crc": ANY}
+        assert json.loads(synced[-1]) == {"round": 1, "query": [19, 18], "digests": ANY, "crc": ANY}
         for id in ids:
             yield id, "cat"
             assert json.loads(synced[-1]) == {"id": id, "label": "cat", "crc": ANY}
@@ -266,9 +270,9 @@ def test_a_journal_that_does_not_fit_is_refused_and_left_alone(tmp_path):
     path = tmp_path / "journal.jsonl"
     whole = path.read_text()
     for text, options, message in [
-        (whole + '{"id', {"pool": POOL[1:]}, "pool of 20 samples, but this pool has 19"),
+        (whole + '{"id', {"pool": range(19)}, "pool of 20 samples, but this pool has 19"),
         (whole, {"initial": {1: 2}}, "initial differs .* samples 1"),
-        (whole.replace('"version": 1', '"version": 2'), {}, "format version 2"),
+        (whole.replace('"version": 2', '"version": 3'), {}, "format version 3"),
         (whole.replace('"id": 19,', '"id": 19'), {}, "line 4 of .* is damaged"),
         (whole.replace('"id": 19,', '"id": 18,'), {}, 'line 4 .* does not fit its "crc"'),
         (whole + '{"id": 7, "label": 0}', {}, "7 was never asked for"),

@@ -7,27 +7,33 @@ import threading
 import time
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.active import CsvOracle, _csv_oracle
-from instep.active._cells import Vocabulary
-from instep.active._sheet import SIZE_LIMIT, read_sheet
+from active_kit import impatient  # noqa: F401
+from instep.active import CsvOracle
+from instep.active._sheet import SIZE_LIMIT, SPARE_ROWS, read_sheet
+from instep.active._vocabulary import Vocabulary
 
 CLASSES = ["cat", "Ankle boot", "café", "cattle"]
+ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 IDS = {7, 1234, 58}
 CLEAN = "id,label\n7,cattle\n1234,Ankle boot\n58,café\n"
 LABELS = {7: 3, 1234: 1, 58: 2}
 
 
-def read(data, classes=CLASSES, ids=IDS, parse=None):
+def read(data, classes=CLASSES, ids=IDS, parse=None, task="classification"):
     data = data.encode() if isinstance(data, str) else data
-    return read_sheet(data, ids, Vocabulary(classes, "skip", parse))
+    return read_sheet(data, ids, Vocabulary(classes, "skip", parse, task))
 
 
 SAVED = {
     "clean": CLEAN,
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    **{name: CLEAN.encode(name) for name in ENCODINGS},
+    "DOS": CLEAN.encode("cp1252") + b"\x1a",
+    "a million blank rows": CLEAN + ",\r\n" * 1_000_000,
+    "a run of returns": CLEAN.replace("\n", "\r" * 200_000),
     "unicode text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "semicolons": "sep=;\n" + CLEAN.replace(",", ";"),
     "old mac": CLEAN.replace("\n", "\r"),
@@ -70,6 +76,19 @@ def test_a_saved_sheet_reads_like_a_clean_one(form):
         ("skip", {"classes": ["hop", "skip"]}, 1),
         ("'+ve", {"classes": ["-ve", "+ve"]}, 1),
         ("men\u2019s T\u2013shirt", {"classes": ["Men's T-shirt"]}, 0),
+        ("3", {"task": "regression"}, 3.0),
+        *((saved, {"classes": ["0-1", "1-2"]}, 1) for saved in ("2-Jan", "01/02/26", "01. Feb")),
+        ("2026-03-01", {"classes": ["MARCH1"]}, 0),
+        ("Oct-20", {"classes": ["10-20"]}, 0),
+        ("2-1", {"classes": ["1-2", "2-1"]}, 1),
+        ("50,00 %", {"classes": ["50", "50%"]}, 1),
+        ("$5.00", {"classes": ["$5"]}, 0),
+        ("01:30:00 PM", {"classes": ["1:30", "13:30"]}, 1),
+        ("1.10", {"classes": ["1.1", "1.10"]}, 1),
+        ("[1.1]", {"classes": ["1.1", "1.10"]}, 0),
+        ("'1", {"classes": ["01", "1"]}, 1),
+        ('"c; A"', {"classes": ["a", "b", "c"], "task": "multilabel"}, [0, 2]),
+        ("(None)", {"classes": ["a"], "task": "multilabel"}, []),
     ],
 )
 def test_what_a_typed_label_means(typed, options, label):
@@ -88,6 +107,13 @@ def test_what_a_typed_label_means(typed, options, label):
         ("7,dgo", {}, "row 4: 'dgo' is not a class; type one of: cat, Ankle boot"),
         ("7,0", {}, "row 4: '0' is not a class"),
         ("7,AB", {"classes": ["ab", "Ab"]}, "row 4: 'AB' is not a class"),
+        ("7,1.1", {"classes": ["1.1", "1.10"]}, "row 4: '1.1' is not a class that can be told"),
+        ("7,1", {"classes": ["+1", "1"]}, "row 4: '1' is not a class that can be told"),
+        ("7,TRUE", {"classes": ["true", "TRUE"]}, "row 4: 'TRUE' is not a class that can be told"),
+        ("7,2-Jan", {"classes": ["1-2", "2-1"]}, "row 4: '2-Jan' is not a class that can be told"),
+        ("7,2-1", {"classes": ["1-2"]}, "row 4: '2-1' is not a class; type"),
+        ("7,cat,café", {"task": "multilabel"}, "row 4: the label 'cat,café' is split in two"),
+        ("7,big", {"classes": None, "task": "regression"}, "row 4: 'big' is not a number"),
         ("7,cat\n\n7,café", {}, "row 6: id 7 has the label 'café', but row 4 gives it 'cat'"),
         ('7,"cat\n58,cat', {}, "row 4: a quotation mark is opened and never closed"),
         ("7,x", {"classes": None, "parse": float}, "row 4: 'x' is not a label"),
@@ -111,6 +137,7 @@ def test_a_file_that_is_no_sheet_is_named():
         (b"id,label,Label\n", "row 1: two columns are called label"),
         (b"PK\x03\x04\x14\x00", "save it as CSV"),
         (b"id,label\n" + b"\n" * SIZE_LIMIT, "limit of 16 MiB"),
+        (b"id,label\n" + b"note\n" * 2 * SPARE_ROWS, "more than 10006 rows"),
         (b"id,label\n7," + b"x" * 200_000, "row 2: field larger"),
     ]:
         assert message in read(data).problems[0]
@@ -125,8 +152,19 @@ def test_no_half_written_file_gives_a_wrong_label(encoding):
         data = text.encode(encoding)
         for size in range(len(data)):
             sheet = read(data[:size], classes)
-            sheet.labels.pop(sheet.maybe_cut, None)
-            assert sheet.labels.items() <= labels.items(), data[:size]
+            trusted = {id: sheet.labels.get(id) for id in sheet.rows.keys() - sheet.maybe_cut}
+            assert trusted.items() <= labels.items() or sheet.problems, data[:size]
+            assert all(trusted[id] == labels[id] for id in trusted.keys() & sheet.labels.keys())
+
+
+@given(
+    st.lists(st.text("aé€ñ\u2019ßÅ½ 猫я😀", min_size=1, max_size=4), min_size=1, max_size=3),
+    st.sampled_from(["utf-8", *ENCODINGS]),
+)
+def test_every_encoding_is_told_from_the_others(words, encoding):
+    text = "id,label\n" + "".join(f"{id},x{word}x\n" for id, word in enumerate(words))
+    data = text.encode(encoding, errors="ignore")
+    assert read(data).text == data.decode(encoding)
 
 
 @given(st.binary(max_size=30) | st.text(",;\"\n\r\0 7.e-#'cat", max_size=30).map(str.encode))
@@ -158,12 +196,6 @@ class Watched:
             time.sleep(0.01)
             self.said += self._capsys.readouterr().err
         assert self._answers.empty()
-
-
-@pytest.fixture(autouse=True)
-def _impatient(monkeypatch):
-    monkeypatch.setattr(_csv_oracle, "_SECONDS_BETWEEN_LOOKS", 0.02)
-    monkeypatch.setattr(_csv_oracle, "_SECONDS_TO_TRUST_A_CUT_LINE", 0.3)
 
 
 def test_labels_are_taken_as_the_file_is_saved_and_faults_are_waited_out(tmp_path, capsys):
@@ -233,6 +265,9 @@ def test_bad_arguments_are_refused(tmp_path):
         ({"classes": ["a", "a "]}, "'a' twice"),
         ({"classes": ["a"], "parse": str}, "without classes"),
         ({"describe": lambda id: {"Label": 1}}, "column 'Label'"),
+        ({"describe": lambda id: torch.zeros(2, 2)}, "pass that function as show"),
+        ({"show": lambda id: 5}, r"show\(1\) must return an image"),
+        ({"show": lambda id: torch.zeros(5, 5, 5)}, r"shape \(5, 5, 5\)"),
         ({"describe": lambda id: "x" * SIZE_LIMIT}, "limit of 4 MiB"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -25,6 +25,10 @@ def outputs():
     return logits, embeddings
 
 
+def of_passes(strategy, logits):
+    return {"bald": logits, "variance": logits[..., :2]}.get(strategy, logits[:, 0])
+
+
 def last_logit(output):
     return output[0][:, -1]
 
@@ -42,6 +46,8 @@ def asked(folder, strategy, predict_fn, *, size=SIZE, labelled=LABELLED, count=C
         seed=options.pop("seed", 3),
         initial=dict.fromkeys(labelled, 0),
         group=group,
+        task=options.pop("task", "classification"),
+        candidates=options.pop("candidates", None),
     )
     for round in loop:
         round.query(predict_fn, **options)
@@ -57,7 +63,7 @@ def every_strategy(folder, device="cpu", **options):
             folder / str(number),
             strategy,
             lambda ids, s=strategy: (
-                logits[ids] if s == "bald" else logits[ids, 0],
+                of_passes(s, logits)[ids],
                 embeddings[ids],
             ),
             batch_size=4 + instep.world_size(),
@@ -116,6 +122,7 @@ def serial():
         "margin": highest(second - first),
         "entropy": highest(entropy(p)),
         "bald": highest(entropy(passes.mean(1)) - entropy(passes).mean(1)),
+        "variance": highest(logits[..., :2].var(1).mean(1)),
         "coreset": greedy(embeddings, LABELLED, lambda step, id, square: square),
         "badge": greedy(gradients, [], seeding),
         last_logit: highest(logits[:, 0, -1]),
@@ -200,7 +207,7 @@ def test_nan_is_named_on_every_rank_and_the_query_can_be_repeated(tmp_path, host
                     tmp_path,
                     strategy,
                     lambda ids, s=strategy: (
-                        logits[ids] if s == "bald" else logits[ids, 0],
+                        of_passes(s, logits)[ids],
                         embeddings[ids],
                     ),
                 )
@@ -242,3 +249,64 @@ def test_bald_warns_if_dropout_is_off(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert asked(tmp_path / "on", "bald", passes, model=model, eval=False, count=3) != [1, 2, 3]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_other_tasks_and_probabilities_match_serial_versions(tmp_path, ranks):
+    logits = torch.randn(SIZE, 3, 4, 5, 6, generator=torch.Generator().manual_seed(0)).double()
+    free = [id for id in range(SIZE) if id not in LABELLED]
+
+    def entropy(p):
+        return torch.special.entr(p).sum(-1)
+
+    masks, tags = logits[:, 0], logits[:, :, :, 0, 0]
+    pixels, yes = logits.movedim(2, -1).softmax(-1), tags.sigmoid()
+    either = torch.stack([yes, 1 - yes], -1)
+    cases = [
+        ("segmentation", "entropy", masks, entropy(pixels[:, 0])),
+        ("segmentation", "entropy", masks.softmax(1), entropy(pixels[:, 0])),
+        ("segmentation", "least_confidence", masks[:, :1], -masks[:, 0].abs().sigmoid()),
+        ("segmentation", "bald", logits, entropy(pixels.mean(1)) - entropy(pixels).mean(1)),
+        ("multilabel", "margin", tags[:, 0], -(2 * yes[:, 0] - 1).abs()),
+        ("multilabel", "entropy", yes[:, 0], entropy(either[:, 0])),
+        ("multilabel", "bald", tags, entropy(either.mean(1)) - entropy(either).mean(1)),
+        ("regression", "variance", tags[..., 0], tags[..., 0].var(1, keepdim=True)),
+        ("regression", "variance", logits, logits.var(1)),
+        ("classification", "entropy", tags[:, 0].softmax(1), entropy(pixels[:, 0, 0, :1])),
+    ]
+
+    def job():
+        for number, (task, strategy, output, scores) in enumerate(cases):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                options = {"task": task, "batch_size": 7}
+                ids = asked(tmp_path / str(number), strategy, output.__getitem__, **options)
+            means = scores.flatten(1).mean(1)
+            assert ids == sorted(free, key=lambda id: -means[id])[:COUNT], (task, strategy)
+            is_warned = any("probabilities" in str(each.message) for each in caught)
+            assert is_warned == (instep.rank() == 0 and output.min() >= 0)
+
+    run(job, ranks)
+
+
+def test_a_strategy_that_does_not_suit_the_task_is_named(tmp_path):
+    for task, strategy, message in [
+        ("regression", "margin", "use variance"),
+        ("regression", "variance", "at least two passes"),
+        ("multilabel", "badge", 'badge is for "classification"'),
+        ("segmentation", "entropy", r"\(samples, classes, \*space\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            asked(tmp_path / task, strategy, lambda ids: torch.ones(len(ids), 1), task=task)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_only_a_seeded_draw_of_candidates_is_scored(tmp_path, ranks):
+    def job():
+        scored = []
+        ids = asked(tmp_path, torch.clone, lambda x: scored.extend(x.tolist()) or x, candidates=20)
+        return ids, sorted(id for each in instep.all_gather(scored) for id in each)
+
+    free = [id for id in range(SIZE) if id not in LABELLED]
+    drawn = sorted(sorted(free, key=lambda id: -uniform(3, 1, id))[:20])
+    assert run(job, ranks) == [(drawn[::-1][:COUNT], drawn)] * ranks

@@ -1,54 +1,58 @@
-"""An oracle for a person with a spreadsheet."""
+"""An oracle for a person with a browser or a spreadsheet."""
 
 import csv
 import io
 import itertools
-import json
 import os
-import re
-import sys
-import time
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from instep._support import checks, files
-from instep.active import _labels
-from instep.active._cells import Vocabulary, as_text, folded
-from instep.active._oracle import some
-from instep.active._sheet import SIZE_LIMIT, read_sheet
+from instep.active import _folder, _shown
+from instep.active._cells import as_text, folded
+from instep.active._folder import Folder, Record
+from instep.active._people import Answer, PersonOracle, Query
+from instep.active._sheet import SIZE_LIMIT, encoded
+from instep.active._vocabulary import Vocabulary
+from instep.active._watching import Followed, Reporter, Saves, watch
 
-VERSION = 1
-
-_SECONDS_BETWEEN_LOOKS = 0.25
-_SECONDS_TO_TRUST_A_CUT_LINE = 5.0
-_PROBLEMS_SHOWN = 20
+_CHARACTERS_SHOWN = 100
 
 
-class CsvOracle:
+class CsvOracle(PersonOracle):
     """An oracle for `Loop` that asks a person, through CSV files. Local.
 
-    It writes each query to `sheet-001.csv`, `sheet-002.csv` and so on, prints the path to standard
-    error, and takes the labels each time that file is saved. It reports a faulty row there too, and
-    waits for its correction. After a restart it goes on with the same sheet.
+    It writes each query to `sheet-001.csv`, `sheet-002.csv` and so on, and takes the labels each
+    time a sheet is saved, by a spreadsheet or by the page of `instep label FOLDER`. It reports
+    progress and faulty rows to standard error and in `STATUS.txt`. After a restart it goes on with
+    the same sheet. A label that is changed or erased later, in any sheet, changes in the loop too.
 
     With neither `classes` nor `parse`, a label is an int, or else a float, or else the text.
 
     Args:
         folder: Where the sheets go; made if missing.
-        classes: Names. A label is typed as a name, in any letter case, and given as its index.
+        classes: Names. A label is typed as a name, in any letter case, and given as its index; for
+            the task "multilabel", as a tensor with a 1 or a 0 for each class.
         describe: `describe(id)` returns a text, or a dict of columns, that tells the person what
             to look at.
         parse: Instead of `classes`, a function from the typed text to the label. Its ValueError is
             reported with the row.
         skip: The word that skips a sample, and gives the label None.
+        show: `show(id)` returns what the person must see: an image (tensor, array, PIL image or
+            path), a text, or a list of those. It is stored in `folder`.
 
     Attributes:
         folder: As given, made absolute.
+        classes: The names as a list of strings, or None.
 
     Raises:
-        TypeError, ValueError: An argument is wrong.
+        TypeError, ValueError: An argument is wrong. When it is asked: a sheet's record is damaged
+            or of a newer instep, or `describe` or `show` returns what a sheet cannot hold.
+        OSError: When it is asked, a file cannot be written.
     """
+
+    _SOURCE = "sheet"
 
     def __init__(
         self,
@@ -58,63 +62,126 @@ class CsvOracle:
         describe: Callable[[int], Any] | None = None,
         parse: Callable[[str], Any] | None = None,
         skip: str = "skip",
+        show: Callable[[int], Any] | None = None,
     ) -> None:
         self.folder = checks.folder("folder", folder)
-        self._vocabulary = Vocabulary(classes, skip, parse)
+        self.classes = Vocabulary(classes, skip, parse).names
+        self._skip, self._parse = skip, parse
         self._describe = None if describe is None else checks.function("describe", describe)
+        self._show = None if show is None else checks.function("show", show)
+        self._files = Folder(self.folder)
+        self._reporter = Reporter(self._files.status)
+        self._saves: dict[tuple[int, str], Saves] = {}
 
-    def __call__(self, ids: Iterable[int]) -> Iterator[tuple[int, Any]]:
-        """Writes or finds the sheet for the samples `ids`.
+    def _follow(self, query: Query) -> Iterator[list[Answer]]:
+        vocabulary = Vocabulary(self.classes, self._skip, self._parse, query.task)
+        records = {n: record for n in self._files.numbers() if (record := self._files.record(n))}
+        known = query.known or ()
+        ours = {n: each for n, each in records.items() if all(t in known for t in each.tickets)}
+        rows = {n: dict(zip(each.ids, each.tickets, strict=True)) for n, each in ours.items()}
+        heading = ""
+        if query.wanted:
+            number, tickets = self._find(query, records) or self._create(query)
+            self._complete(number, tickets, query)
+            rows.pop(number, None)
+            rows[number] = tickets  # Last, so that it speaks for its samples.
+            heading = (
+                f"waiting for {len(query.wanted)} labels in {self._files.sheet(number)}\n"
+                f"  labels: {vocabulary}\n"
+                f"  to give them in a browser: instep label {shlex.quote(str(self.folder))}"
+            )
+        for number in ours:
+            self._update(number, query, {})
+        speakers = {ticket: number for number in rows for ticket in rows[number].values()}
+        sheets = []
+        for number, tickets in rows.items():
+            saves = self._saves.get((number, query.task))
+            if saves is None or saves.ids != tickets.keys():
+                saves = Saves(self._files.sheet(number), tickets.keys(), vocabulary)
+                self._saves[number, query.task] = saves
+            own = {id: ticket for id, ticket in tickets.items() if speakers[ticket] == number}
+            sheets.append(Followed(saves, own, query.wanted))
+        return watch(sheets, query, self._reporter, heading) if sheets else iter(())
 
-        Returns:
-            An iterator of `(id, label)` that waits for the person, and ends when all are labelled.
-            A label that is retyped before that comes again.
+    @staticmethod
+    def _find(query: Query, records: dict[int, Record]) -> tuple[int, dict[int, str]] | None:
+        """The newest sheet that has all wanted samples, and the ticket of each of its ids."""
+        by_id = {id: ticket for ticket, id in query.wanted.items()}
+        for number, record in reversed(records.items()):
+            tickets = dict(zip(record.ids, record.tickets, strict=True))
+            # Outside a Loop, and in a sheet that no run of today has made, the id is all there is.
+            if query.known is None or all(
+                ticket == str(id) and ticket not in query.known for id, ticket in tickets.items()
+            ):
+                tickets = {id: by_id.get(id, str(id)) for id in record.ids}
+            if query.wanted.keys() <= set(tickets.values()):
+                return number, tickets
+        return None
 
-        Raises:
-            ValueError: A sheet's record is damaged or of a newer instep, or `describe` gives a
-                column `id` or `label`, or more than a sheet can hold.
-            OSError: The sheet cannot be written.
-        """
-        wanted = list(dict.fromkeys(checks.integer("an id", id) for id in ids))
-        if not wanted:
-            return iter(())
-        path, known = self._sheet_for(wanted)
-        _say(f"waiting for {len(wanted)} labels in {path}\n  labels: {self._vocabulary}")
-        if others := len(known) - len(wanted):
-            _say(f"the other {others} rows are not asked for now; changes to them have no effect")
-        return self._watch(path, wanted, known)
-
-    def _sheet_for(self, wanted: list[int]) -> tuple[Path, set[int]]:
-        """The sheet that these ids were asked in before, or a new one; and all its ids."""
+    def _create(self, query: Query) -> tuple[int, dict[int, str]]:
+        tickets = {id: ticket for ticket, id in query.wanted.items()}
+        samples = {str(id): self._sample(id, ticket, query) for id, ticket in tickets.items()}
+        blank = self._blank_sheet({id: id for id in tickets}, samples)
+        asked = Record(list(tickets), list(query.wanted), self._form(query), samples).encoded()
         files.make_folder(self.folder)
-        names = [re.fullmatch(r"\.?sheet-(\d+)\..*", path.name) for path in self.folder.iterdir()]
-        numbers = sorted({int(name[1]) for name in names if name}, reverse=True)
-        for number in numbers:
-            path, record = self._paths(number)
-            if record.exists() and (known := _read_record(record)).issuperset(wanted):
-                if not path.exists():
-                    files.create(path, self._blank_sheet(wanted))
-                return path, known
-        blank = self._blank_sheet(wanted)
-        # People delete and mistype rows, so the sheet itself cannot say what was asked.
-        asked = json.dumps(files.with_checksum({"version": VERSION, "ids": wanted})).encode()
-        for number in itertools.count(max(numbers, default=0) + 1):
-            path, record = self._paths(number)
-            if files.create(record, asked):  # Or else another job has just taken that number.
+        for number in itertools.count(max(self._files.numbers(), default=0) + 1):
+            # Or else another job has just taken that number.
+            if files.create(self._files.record_path(number), asked):
                 break
         try:
-            files.create(path, blank)
+            files.create(self._files.sheet(number), blank)
         except OSError:
-            record.unlink()
+            self._files.record_path(number).unlink()
             raise
-        return path, set(wanted)
+        return number, tickets
 
-    def _paths(self, number: int) -> tuple[Path, Path]:
-        return self.folder / f"sheet-{number:03}.csv", self.folder / f".sheet-{number:03}.json"
+    def _complete(self, number: int, tickets: dict[int, str], query: Query) -> None:
+        """Makes again what is missing of a sheet's files."""
+        record = self._files.record(number)
+        samples = dict(record.samples) if record else {}
+        ids = {id: query.wanted[ticket] for id, ticket in tickets.items() if ticket in query.wanted}
+        for id in ids:
+            shown = samples.get(str(id), {}).get("shown")
+            if self._show and not (shown and all(map(self._files.has, shown))):
+                samples[str(id)] = self._sample(ids[id], tickets[id], query)
+        self._update(number, query, samples)
+        if not self._files.sheet(number).exists():
+            files.create(self._files.sheet(number), self._blank_sheet(ids, samples))
 
-    def _blank_sheet(self, ids: list[int]) -> bytes:
-        details: list[Any] = [self._describe(id) if self._describe else {} for id in ids]
-        details = [each if isinstance(each, Mapping) else {"sample": each} for each in details]
+    def _update(self, number: int, query: Query, samples: dict[str, dict[str, Any]]) -> None:
+        """So that the page offers the classes of today."""
+        if old := self._files.record(number):
+            new = Record(old.ids, old.tickets, self._form(query), samples or old.samples)
+            if new != old:
+                _folder.replace(self._files.record_path(number), new.encoded())
+
+    def _form(self, query: Query) -> dict[str, Any]:
+        parses = self._parse is not None
+        return {"classes": self.classes, "skip": self._skip, "task": query.task, "parses": parses}
+
+    def _sample(self, id: int, ticket: str, query: Query) -> dict[str, Any]:
+        parts = _shown.shown(self._show, id) if self._show else []
+        shown = [self._files.store(id, part) for part in parts]
+        return {"shown": shown, "guess": query.guesses.get(ticket)}
+
+    def _details(self, id: int, sample: Mapping[str, Any]) -> dict[Any, Any]:
+        details = self._describe(id) if self._describe else {}
+        details = dict(details) if isinstance(details, Mapping) else {"sample": details}
+        for name, value in details.items():
+            if _shown.is_image(value):
+                raise TypeError(f"describe({id}) returned an image; pass that function as show")
+            details[name] = value.tolist() if hasattr(value, "tolist") else value
+        if self._show:
+            images = self._files.images.name
+            parts = (
+                p["text"] if "text" in p else f"{images}/{p['image']}" for p in sample["shown"]
+            )
+            details.setdefault("shown", " ".join(" ".join(parts).split())[:_CHARACTERS_SHOWN])
+        return details
+
+    def _blank_sheet(self, ids: dict[int, int], samples: Mapping[str, Any]) -> bytes:
+        """`ids` maps the sheet's ids to those of today's pool."""
+        details = [self._details(now, samples.get(str(id), {})) for id, now in ids.items()]
         columns = list(dict.fromkeys(name for each in details for name in each))
         if taken := [name for name in columns if folded(str(name)) in ("id", "label")]:
             raise ValueError(f"describe returned a column {taken[0]!r}, which the sheet has itself")
@@ -124,86 +191,10 @@ class CsvOracle:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC if columns else csv.QUOTE_MINIMAL)
         for id, each in zip(ids, details, strict=True):
             writer.writerow([id, "", *(as_text(each.get(name)) for name in columns)])
-        text = file.getvalue()
-        data = text.encode("ascii" if text.isascii() else "utf-8-sig", errors="replace")
+        data = encoded(file.getvalue())
         if len(data) > SIZE_LIMIT // 4:  # The rest is room for the labels, and for UTF-16.
             raise ValueError(
                 f"a sheet for {len(ids)} samples would exceed the limit of {SIZE_LIMIT >> 22} MiB "
                 "for a blank one; describe them more briefly, or use an oracle of your own"
             )
         return data
-
-    def _watch(self, path: Path, wanted: list[int], known: set[int]) -> Iterator[tuple[int, Any]]:
-        given: dict[int, Any] = {}
-        said = ""
-        for data, is_old in _saves(path):
-            sheet = read_sheet(data, known, self._vocabulary)
-            absent = [id for id in wanted if id not in sheet.listed and id not in given]
-            held_back = sheet.maybe_cut is not None and (bool(absent) or not is_old)
-            for id in wanted:
-                if id not in sheet.labels or (held_back and id == sheet.maybe_cut):
-                    continue
-                if id not in given or not _labels.same(id, given[id], sheet.labels[id]):
-                    if id in given:
-                        _say(f"{path.name}: the label of id {id} is corrected")
-                    given[id] = sheet.labels[id]
-                    yield id, given[id]
-            if len(given) == len(wanted) and not sheet.problems and not held_back:
-                _say(f"{path.name}: all {len(wanted)} labels are in")
-                return
-            problems = sheet.problems[:_PROBLEMS_SHOWN]
-            if hidden := len(sheet.problems) - len(problems):
-                problems.append(f"and {hidden} more")
-            if absent and (sheet.listed or not problems):
-                problems.append(f"there is no row for the ids {some(absent)}")
-            news = f"{path.name}: {len(given)} of {len(wanted)} labels are in"
-            if problems:
-                news = "\n  ".join([f"{news}; correct this and save again:", *problems])
-            if news != said and (given or problems):
-                _say(said := news)
-
-
-def _saves(path: Path) -> Iterator[tuple[bytes, bool]]:
-    """Yields each content once it has stopped changing, and again, with True, once it is old."""
-    last: bytes | str | None = None
-    since, times_yielded = 0.0, 0
-    workbooks = {path.with_suffix(suffix) for suffix in (".xlsx", ".xls", ".ods", ".txt")}
-    while True:
-        now: bytes | str
-        try:
-            with path.open("rb") as file:
-                now = file.read(SIZE_LIMIT + 1)
-        except OSError as error:  # Editors replace the file as they save, and shares drop out.
-            now = f"cannot read {path} ({error.strerror}); waiting for it"
-        if now != last:
-            last, since, times_yielded = now, time.monotonic(), 0
-        elif times_yielded == 0 or (
-            times_yielded == 1 and time.monotonic() - since >= _SECONDS_TO_TRUST_A_CUT_LINE
-        ):
-            times_yielded += 1
-            if isinstance(now, bytes):
-                yield now, times_yielded == 2
-            elif times_yielded == 2:
-                _say(now)
-        for workbook in list(filter(os.path.exists, workbooks)):
-            workbooks.remove(workbook)
-            _say(f"{workbook.name} is not read; save the labels as CSV in {path.name}")
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
-
-
-def _read_record(path: Path) -> set[int]:
-    with files.naming(path):
-        data = path.read_bytes()
-    try:
-        record = json.loads(data)
-        version = checks.integer("version", record["version"])
-        if version <= VERSION and files.fits_checksum(record):
-            return {checks.count("an id", id) for id in record["ids"]}
-    except (ValueError, TypeError, KeyError, RecursionError):
-        version = VERSION
-    files.require_version(path, version, VERSION)
-    raise ValueError(f"{path} is damaged; remove it to get a new sheet in place of its own")
-
-
-def _say(text: str) -> None:
-    print(f"instep: {text}", file=sys.stderr, flush=True)

@@ -9,6 +9,24 @@ from typing import Any
 import torch
 
 
+class Erased:
+    """Stands, as the class itself, for a label that was taken back."""
+
+
+def renumbered(label: Any, old: list[str], places: Mapping[str, int]) -> Any:
+    """A class's index, or a tensor with a value for each class, after the list has changed."""
+    is_index = type(label) is int and 0 <= label < len(old)
+    if is_index:
+        values = {old[label]: 1}
+    elif old and isinstance(label, torch.Tensor) and label.shape == (len(old),):
+        values = {name: value for name, value in zip(old, label.tolist(), strict=True) if value}
+    else:
+        return label
+    if gone := [name for name in values if name not in places]:
+        raise ValueError(f"samples have the class {gone[0]!r}, which classes lacks")
+    return places[old[label]] if is_index else label.new_tensor([values.get(n, 0) for n in places])
+
+
 def encode(sample: int, label: Any) -> Any:
     try:
         return _encode(label)

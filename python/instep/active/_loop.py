@@ -2,98 +2,27 @@
 
 import contextlib
 import hashlib
-import itertools
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import Dataset
 
 from instep._job.lookup import Group, communicator_of
 from instep._support import checks
-from instep.active import _labels, _strategies
+from instep.active import _identity, _labels, _strategies, _tasks
 from instep.active._journal import Journal
-from instep.active._oracle import Oracle, consult, some
+from instep.active._labels import Erased
+from instep.active._oracle import Oracle, consult, person_behind
+from instep.active._people import some
+from instep.active._resuming import resume
+from instep.active._round import Round
 from instep.active._strategies import Selection, Strategy
 
 T = TypeVar("T")
-
-
-class Labelled(Dataset[tuple[Any, Any]]):
-    """The labelled samples of a pool, as `(input, label)` in order of id. Local."""
-
-    def __init__(self, pool: Any, ids: list[int], labels: list[Any]) -> None:
-        self._pool, self._ids, self._labels = pool, tuple(ids), tuple(labels)
-
-    def __len__(self) -> int:
-        return len(self._ids)
-
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
-        return self._pool[self._ids[index]], self._labels[index]
-
-
-class Round:
-    """All that is labelled so far. Train on `dataset`, then call `query` or `ask`, once.
-
-    Attributes:
-        number: From 0.
-        ids: All labelled ids, sorted.
-        labels: Their labels, as a list.
-        dataset: `dataset[j]` is `(pool[ids[j]], labels[j])`.
-        skipped: The ids that the oracle has skipped, sorted.
-        is_last: The budget is spent or the pool is used up. `query` and `ask` then do nothing.
-    """
-
-    def __init__(self, loop: "Loop") -> None:
-        self._loop = loop
-        self.number = loop._queries - 1
-        self.ids = sorted(loop._labelled())
-        self.labels = [loop._answers[id] for id in self.ids]
-        self.dataset = Labelled(loop._pool, self.ids, self.labels)
-        self.skipped = sorted(id for id, label in loop._answers.items() if label is None)
-        self.is_last = loop._room() <= 0
-
-    def query(self, predict_fn: Callable[[Any], Any] | None = None, **options: Any) -> None:
-        """Scores the unlabelled pool, and has the best samples labelled. Collective.
-
-        It returns when the oracle has answered. After an error it may be called again.
-
-        Args:
-            predict_fn: Maps a batch of the pool to logits, or to `(logits, embeddings)` for
-                "coreset" and "badge". The strategy "random" needs none.
-            **options: Those of `instep.predict`, except `root` and `group`; `batch_size` is 256.
-
-        Raises:
-            ValueError: A score is NaN, or the oracle left out an id or gave an unasked one.
-            RuntimeError: This round has made its query already.
-            OSError: On rank 0, the journal cannot be written.
-            instep.RemoteError: `predict_fn`, the oracle or the journal raised on another rank.
-        """
-        loop = self._loop
-
-        def select() -> list[int]:
-            count = min(loop._per_round, loop._room())
-            return loop._selection("query", count).by(loop._strategy, predict_fn, options)
-
-        if not self.is_last:
-            loop._advance("query", self.number, select)
-
-    def ask(self, ids: Iterable[int]) -> None:
-        """Has your own selection labelled, in place of `query`. Collective.
-
-        Args:
-            ids: The same on all ranks. They may exceed `per_round`, and are cut where the budget
-                ends.
-
-        Raises:
-            ValueError: There is no id, or one is outside the pool, labelled or skipped.
-            instep.MismatchError: The ranks differ in `ids`.
-            RuntimeError, OSError, instep.RemoteError: As for `query`.
-        """
-        if not self.is_last:
-            self._loop._advance("ask", self.number, lambda: self._loop._own_selection(ids))
+Choice = tuple[list[int], list[Any]]
+"""The ids of a query and, on rank 0, the model's guesses for them if there are any."""
 
 
 class Loop:
@@ -103,21 +32,31 @@ class Loop:
     journalled, so the same call resumes a run, on any number of ranks.
 
     Args:
-        pool: `pool[i]` is the input of the sample with id `i`. The same on all ranks.
+        pool: `pool[i]` is the input of the sample with id `i`. The same on all ranks. Between runs
+            it may grow or change its order; a label follows its sample.
         budget: The number of labels in all, `initial` included. A skipped sample costs none.
         per_round: The samples of one query.
         journal: A folder, made if missing. Rank 0 holds it until the loop is left or closed.
         oracle: `oracle(ids)` yields `(id, label)`, or returns them as a list or dict; the label
             None skips a sample. It runs on rank 0, and the others may pass None. See `CsvOracle`.
-        strategy: "random", "least_confidence", "margin", "entropy", "bald", "coreset" or "badge";
-            or a function from `predict_fn`'s result to a score per sample, highest first.
+        strategy: "random", "least_confidence", "margin", "entropy", "bald", "variance",
+            "coreset" or "badge"; or a function from `predict_fn`'s result to a score per sample,
+            highest first.
         seed: Random draws depend only on it, the round and the sample's id.
         initial: `{id: label}` for round 0. Without any, that has `per_round` random samples.
         group: A torch process group; by default all ranks.
+        task: "classification"; "regression", whose labels are floats; "multilabel", with a logit
+            for each class; or "segmentation", with logits of shape `(samples, classes, *space)`.
+        candidates: Each query scores only a seeded draw of this many unlabelled samples.
+        wait: If False, a query that is not yet answered ends the loop; run the script again later.
+
+    Attributes:
+        pending: The ids that still lack a label if `wait=False` has ended the loop; else empty.
 
     Raises:
         TypeError, ValueError: An argument is wrong.
-        ValueError: On rank 0, the journal is damaged, or of another pool or a newer instep.
+        ValueError: On rank 0, the journal is damaged, or of another pool or a newer instep, or has
+            labels of a class that the oracle lacks.
         OSError: On rank 0, the journal cannot be read or written.
         instep.Error: On rank 0, another job or Loop holds the journal.
         instep.RemoteError: Another rank raised one of those.
@@ -136,20 +75,28 @@ class Loop:
         seed: int = 0,
         initial: Mapping[int, Any] | None = None,
         group: Group = None,
+        task: str = "classification",
+        candidates: int | None = None,
+        wait: bool = True,
     ) -> None:
         self._comm = communicator_of(group)
         self._pool, self._oracle, self._strategy = pool, oracle, strategy
         self._journal: Journal | None = None
-        # Every rank's copy of what the journal holds.
-        self._answers: dict[int, Any] = {}
+        self.pending: list[int] = []
         self._queries = 0
         self._is_query_open = False
+        self._is_journal_new = True
         with self._comm.agree("Loop") as agreed:
             self._size = _size_of(pool)
             self._budget = checks.integer("budget", budget, 1)
             self._per_round = checks.integer("per_round", per_round, 1)
             self._seed = checks.integer("seed", seed)
             self._folder = checks.folder("journal", journal)
+            self._task = checks.choice("task", task, _tasks.NAMES)
+            self._wait = checks.instance("wait", wait, bool, "True or False")
+            if candidates is not None:
+                candidates = checks.integer("candidates", candidates, self._per_round)
+            self._candidates = candidates
             self._initial = self._checked_initial({} if initial is None else initial)
             if oracle is not None or self._comm.rank == 0:
                 checks.function("oracle", oracle)
@@ -160,8 +107,18 @@ class Loop:
                 strategy=_strategies.name_of(strategy),
                 seed=self._seed,
                 initial=_fingerprint(sorted(self._initial.items())),
+                task=task,
+                candidates=candidates,
+                wait=wait,
             )
-        self._on_root("Loop", lambda _: None)  # Takes the journal, or refuses it, right away.
+            self._forget()
+        person = person_behind(oracle)
+        self._classes = person.classes if person else None
+        shows_guesses = person is not None and (task == "regression" or self._classes is not None)
+        # This takes the journal, or refuses it, right away.
+        self._shows_guesses, self._classes = self._on_root(
+            "Loop", lambda _: (shows_guesses, self._classes)
+        )
 
     def __iter__(self) -> Iterator[Round]:
         """Yields the rounds, from the last one that is fully labelled. Collective.
@@ -169,19 +126,18 @@ class Loop:
         To stop early, break on all ranks. Going on without `query` or `ask` is a RuntimeError.
         """
         try:
-            self._answers = {}
             self._settle("Loop")
-            if not self._queries:
-                count = min(self._per_round, self._room())
-                self._put("Loop", self._selection("Loop", count).at_random())
-            while True:
+            if not self._queries and not self.pending:
+                self._put("Loop", self._selection("Loop").at_random(), [])
+            while not self.pending:
                 round = Round(self)
                 number, is_last = round.number, round.is_last
                 yield round
-                if is_last:
+                if is_last or self.pending:
                     break
+                had_room = self._room() > 0
                 self._settle("Loop")  # The script may have caught an error of the oracle's.
-                if self._queries == number + 1:
+                if self._queries == number + 1 and had_room and not self.pending:
                     raise RuntimeError(
                         f"round {number} ended without round.query() or round.ask(), so the next "
                         "would have nothing new; call one of them, or leave the loop with break"
@@ -196,44 +152,69 @@ class Loop:
             self._journal.close()
             self._journal = None
 
-    def _labelled(self) -> list[int]:
-        return [id for id, label in self._answers.items() if label is not None]
+    def _forget(self) -> None:
+        """Empties this rank's copy of what the journal holds."""
+        self._changes: list[tuple[int, Any]] = []
+        self._has_label: dict[int, bool] = {}
+        self._is_free = torch.ones(self._size, dtype=torch.bool, device="cpu")
+        self._spent = 0
+
+    def _learn(self, news: list[tuple[int, Any]]) -> None:
+        self._changes += news
+        for id, label in news:
+            self._spent -= self._has_label.pop(id, False)
+            if label is not Erased:
+                self._has_label[id] = label is not None
+                self._spent += label is not None
+        self._is_free[[id for id, _ in news]] = True
+        self._is_free[[id for id, _ in news if id in self._has_label]] = False
 
     def _room(self) -> int:
         """How many more labels the budget and the pool allow."""
-        return min(self._budget - len(self._labelled()), self._size - len(self._answers))
+        return min(self._budget - self._spent, self._size - len(self._has_label))
 
-    def _selection(self, name: str, count: int) -> Selection:
-        is_free = torch.ones(self._size, dtype=torch.bool, device="cpu")
-        is_free[list(self._answers)] = False
+    def _selection(self, name: str) -> Selection:
         return Selection(
             comm=self._comm,
             name=name,
             pool=self._pool,
-            candidates=is_free.nonzero().flatten(),
-            labelled=torch.tensor(sorted(self._labelled()), dtype=torch.int64, device="cpu"),
-            count=count,
+            task=self._task,
+            candidates=self._is_free.nonzero().flatten(),
+            labelled=(id for id, has_label in self._has_label.items() if has_label),
+            count=min(self._per_round, self._room()),
             seed=self._seed % (1 << 64),
             round=self._queries,
         )
 
-    def _own_selection(self, ids: Iterable[int]) -> list[int]:
+    def _best(self, predict_fn: Any, options: dict[str, Any]) -> Choice:
+        selection = self._selection("query")
+        if self._strategy == "random":
+            return selection.at_random(), []
+        if self._candidates is not None:
+            selection.narrow(self._candidates)
+        ids = selection.by(self._strategy, predict_fn, options)
+        if not self._shows_guesses:
+            return ids, []
+        return ids, selection.guesses(ids, self._classes, predict_fn, options)
+
+    def _own_selection(self, ids: Iterable[int]) -> Choice:
         with self._comm.agree("ask") as agreed:
             chosen = list(dict.fromkeys(self._checked_id(id, "ask") for id in ids))
             if not chosen:
                 raise ValueError("ask needs at least one id; to stop early, leave the loop")
-            if answered := [id for id in chosen if id in self._answers]:
+            if answered := [id for id in chosen if id in self._has_label]:
                 raise ValueError(f"samples {some(answered)} are already labelled or skipped")
             agreed.terms["ids"] = _fingerprint(chosen)
-        return chosen[: self._room()]
+        return chosen[: self._room()], []
 
-    def _advance(self, name: str, number: int, select: Callable[[], list[int]]) -> None:
+    def _advance(self, name: str, number: int, select: Callable[[], Choice]) -> None:
         """Gets the labels of the round after round `number`."""
         was_held, was_open = self._journal is not None, self._is_query_open
         try:
             self._settle(name)
             if self._queries == number + 1:
-                self._put(name, select())
+                if not self.pending and self._room() > 0:  # Or else a correction has changed that.
+                    self._put(name, *select())
             elif not was_open or self._queries != number + 2:
                 raise RuntimeError(
                     f"round {number} has made its query already; go on to the next round"
@@ -242,27 +223,30 @@ class Loop:
             if not was_held:
                 self.close()
 
-    def _put(self, name: str, ids: list[int]) -> None:
-        self._on_root(name, lambda journal: journal.add_query(ids))
+    def _put(self, name: str, ids: list[int], guesses: list[Any]) -> None:
+        def add(journal: Journal) -> None:
+            digests = _identity.digests(self._pool, ids)
+            record = {"round": len(journal.history.queries), "query": ids, "digests": digests}
+            journal.append([{**record, "guesses": guesses} if any(guesses) else record])
+
+        self._on_root(name, add)
         self._settle(name)
 
     def _settle(self, name: str) -> None:
         """Has the oracle finish any open query, and brings every rank up to date."""
 
-        def finish(journal: Journal) -> tuple[int, dict[int, Any]]:
-            while True:
-                spent = sum(label is not None for label in journal.answers.values())
-                # A resumed run may have a smaller budget than the one that made the query.
-                if not (ids := journal.unanswered()[: max(0, self._budget - spent)]):
-                    break
-                consult(self._oracle, ids, journal)
-            news = dict(itertools.islice(journal.answers.items(), len(self._answers), None))
-            return journal.rounds_begun(), news
+        def finish(journal: Journal) -> tuple[list[int], int, bool, list[tuple[int, Any]]]:
+            pending = consult(self._oracle, journal, self._task, self._budget, self._wait)
+            news, journal.history.news = journal.history.news, []
+            is_new, self._is_journal_new = self._is_journal_new, False  # Then all is news.
+            return pending, len(journal.history.rounds_begun), is_new, news
 
         self._is_query_open = True
-        self._queries, news = self._on_root(name, finish)
-        self._is_query_open = False
-        self._answers.update(news)
+        self.pending, self._queries, is_all, news = self._on_root(name, finish)
+        self._is_query_open = bool(self.pending)
+        if is_all:
+            self._forget()
+        self._learn(news)
 
     def _on_root(self, name: str, action: Callable[[Journal], T]) -> T:
         result: Any = None
@@ -277,14 +261,9 @@ class Loop:
         with contextlib.ExitStack() as on_failure:
             journal = Journal(self._folder, self._size)
             on_failure.callback(journal.close)
-            if self._initial and not journal.queries:
-                journal.add_initial(self._initial)
-            if changed := [id for id, label in self._initial.items() if not journal.has(id, label)]:
-                raise ValueError(
-                    f"initial differs from {journal.path} for samples {some(changed)}; pass what "
-                    "the run began with, or nothing, or start a new run in another folder"
-                )
+            resume(journal, self._pool, self._classes, self._initial, self._task)
             on_failure.pop_all()
+        self._is_journal_new = True
         return journal
 
     def _checked_id(self, id: Any, where: str) -> int:
@@ -301,6 +280,7 @@ class Loop:
             raise ValueError(
                 f"initial has {count} labels, but budget, which counts them, is {self._budget}"
             )
+        labels = {id: _tasks.checked_label(self._task, id, label) for id, label in labels.items()}
         return {id: _labels.encode(id, label) for id, label in labels.items()}
 
 

@@ -1,8 +1,8 @@
 """Chooses the samples to label next. Scores and embeddings stay on the rank that made them."""
 
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from instep._comm.communicator import Communicator
 from instep._comm.top_k import select_top
 from instep._data.sampling import even_share
 from instep._predict.predict import predict_share
-from instep._support import checks
+from instep._support import checks, rng
+from instep._support.warn import warn
+from instep.active import _tasks
 
 Strategy = str | Callable[[Any], Any]
 
-NAMES = ("random", "least_confidence", "margin", "entropy", "bald", "coreset", "badge")
+NAMES = ("random", "least_confidence", "margin", "entropy", "bald", "variance", "coreset", "badge")
 BATCH_SIZE = 256
 
 
@@ -38,11 +40,15 @@ class Selection:
     comm: Communicator
     name: str
     pool: Any
+    task: str
     candidates: Tensor
-    labelled: Tensor
+    labelled: Iterable[int]
     count: int
     seed: int
     round: int
+    has_passes: bool = False
+    are_probabilities: bool = False
+    """What `by` has learnt of `predict_fn`'s outputs."""
 
     def at_random(self) -> list[int]:
         with self.comm.agree(self.name):
@@ -51,41 +57,87 @@ class Selection:
             _core.score_randomly(self.seed, self.round, ids, scores)
         return select_top(self.comm, self.name, scores, ids, self.count)[1].tolist()
 
+    def narrow(self, count: int) -> None:
+        """Keeps a draw of `count` candidates."""
+        if count < len(self.candidates):
+            drawn = sorted(replace(self, count=count).at_random())
+            self.candidates = self.candidates.new_tensor(drawn)
+
     def by(self, strategy: Strategy, predict_fn: Any, options: dict[str, Any]) -> list[int]:
-        if strategy == "random":
-            return self.at_random()
         with self.comm.agree(self.name):
             checks.function("predict_fn", predict_fn)
             if refused := sorted(options.keys() & {"root", "group"}):
                 raise TypeError(f"query takes no {refused[0]}: it runs on all ranks of its Loop")
+            if strategy == "badge" and self.task != "classification":
+                raise ValueError(f'badge is for "classification"; coreset also suits "{self.task}"')
 
         def rows_of(ids: Tensor, convert: Callable[[Any, int], Tensor]) -> _Rows:
             with self.comm.agree(self.name):
                 rows = _Rows(self._share(ids), convert)
-            arguments = {"batch_size": BATCH_SIZE, **options}
-            predict_share(self.comm, self.name, predict_fn, self.pool, ids, rows.add, **arguments)
+            self._predict(predict_fn, ids, rows.add, options)
             return rows
 
         if strategy == "coreset":
+            labelled = self.candidates.new_tensor(sorted(self.labelled))
             return self._coreset(
-                rows_of(self.candidates, _embeddings), rows_of(self.labelled, _embeddings)
+                rows_of(self.candidates, _embeddings), rows_of(labelled, _embeddings)
             )
         if strategy == "badge":
             factors = _GradientFactors()
             return self._badge(rows_of(self.candidates, factors), factors)
-        return self._highest(rows_of(self.candidates, _scorer(strategy)), strategy)
+        if callable(strategy):
+            return self._highest(rows_of(self.candidates, _own_scores(strategy)), "")[1].tolist()
+        scorer = _Uncertainty(self.task, strategy)
+        return self._most_uncertain(rows_of(self.candidates, scorer), scorer)
 
-    def _highest(self, rows: "_Rows", strategy: Strategy) -> list[int]:
-        cause = "" if callable(strategy) else ": its logits hold NaN or inf"
-        self._check([rows], Tensor.isnan, "the score of sample {} is NaN" + cause)
-        scores, ids = select_top(self.comm, self.name, rows.values.flatten(), rows.ids, self.count)
-        if strategy == "bald" and scores[0] == 0 and self.comm.rank == 0:
-            warnings.warn(
-                "all passes gave the same logits, so bald picks the lowest ids. Is dropout off? "
-                "query(..., eval=False) leaves the model's mode as it is",
-                stacklevel=6,
+    def guesses(
+        self, ids: list[int], classes: list[str] | None, predict_fn: Any, options: dict[str, Any]
+    ) -> list[Any]:
+        """On rank 0, what the model takes the samples for. Outputs that are no logits give None."""
+        found: list[Any] = []
+
+        def add(ids: Tensor, output: Any) -> None:
+            values = _first(output)
+            if not isinstance(values, Tensor) or values.shape[:1] != ids.shape:
+                found.extend([None] * len(ids))
+                return
+            passes = values.reshape(len(ids), values.shape[1] if self.has_passes else 1, -1)
+            found.extend(_tasks.guesses(self.task, passes, classes, self.are_probabilities))
+
+        with rng.kept():  # The script's own draws do not depend on who labels.
+            quiet = {**options, "progress": False}
+            self._predict(predict_fn, self.candidates.new_tensor(ids), add, quiet)
+        return list(itertools.chain(*(self.comm.gather(self.name, found) or ())))
+
+    def _predict(
+        self, fn: Any, ids: Tensor, consume: Callable[[Tensor, Any], None], options: dict[str, Any]
+    ) -> None:
+        arguments = {"batch_size": BATCH_SIZE, **options}
+        predict_share(self.comm, self.name, fn, self.pool, ids, consume, **arguments)
+
+    def _most_uncertain(self, rows: "_Rows", scorer: "_Uncertainty") -> list[int]:
+        self.has_passes = scorer.measure in ("bald", "variance")
+        self._vote_on_probabilities(scorer.are_probabilities, "they are scored as such")
+        if len(rows.ids):
+            rows.values = rows.values[:, [int(self.are_probabilities)]]
+        scores, ids = self._highest(rows, ": its logits hold NaN or inf")
+        if self.has_passes and scores[0] == 0 and self.comm.rank == 0:
+            warn(
+                f"all passes gave the same outputs, so {scorer.measure} picks the lowest ids. Is "
+                "dropout off? query(..., eval=False) leaves the model's mode as it is"
             )
         return ids.tolist()
+
+    def _vote_on_probabilities(self, are_here: bool, consequence: str) -> None:
+        with self.comm.agree(self.name) as dissent:
+            dissent.flag = not are_here
+        self.are_probabilities = not dissent.flag
+        if self.are_probabilities and self.comm.rank == 0:
+            warn(f"all outputs of predict_fn look like probabilities, not logits; {consequence}")
+
+    def _highest(self, rows: "_Rows", cause_of_nan: str) -> tuple[Tensor, Tensor]:
+        self._check([rows], Tensor.isnan, "the score of sample {} is NaN" + cause_of_nan)
+        return select_top(self.comm, self.name, rows.values.flatten(), rows.ids, self.count)
 
     def _coreset(self, rows: "_Rows", centres: "_Rows") -> list[int]:
         self._check([rows, centres], _is_not_finite, "the embedding of sample {} holds NaN or inf")
@@ -96,6 +148,7 @@ class Selection:
     def _badge(self, rows: "_Rows", factors: "_GradientFactors") -> list[int]:
         complaint = "the logits or the embedding of sample {} hold NaN or inf"
         self._check([rows], _is_not_finite, complaint)
+        self._vote_on_probabilities(factors.are_probabilities, "badge needs their logarithms")
         classes = _one_of(self.comm.all_gather(self.name, factors.classes), "logits")
         draws = self.seed, self.round
         return _core.pick_badge(
@@ -158,21 +211,37 @@ def _one_of(widths: list[set[int]], what: str) -> int:
     return first
 
 
-def _scorer(strategy: Strategy) -> Callable[[Any, int], Tensor]:
+def _own_scores(strategy: Callable[[Any], Any]) -> Callable[[Any, int], Tensor]:
     def score(output: Any, count: int) -> Tensor:
-        if callable(strategy):
-            scores = _batch(strategy(output), count, "the strategy's scores", torch.float64)
-            if scores.numel() != count:
-                raise ValueError(
-                    f"the strategy must return one score for each sample, but returned shape "
-                    f"{list(scores.shape)} for a batch of {count}"
-                )
-        else:
-            scores = torch.empty(count, dtype=torch.float64, device="cpu")
-            _core.score_uncertainty(strategy, _logits(output, count, strategy), scores)
+        scores = _batch(strategy(output), count, "the strategy's scores", torch.float64)
+        if scores.numel() != count:
+            raise ValueError(
+                f"the strategy must return one score for each sample, but returned shape "
+                f"{list(scores.shape)} for a batch of {count}"
+            )
         return scores.view(count, 1)
 
     return score
+
+
+class _Uncertainty:
+    """Scores outputs as logits and, as long as all might be that, also as probabilities."""
+
+    def __init__(self, task: str, measure: str) -> None:
+        self._task, self.measure = task, measure
+        self.are_probabilities = measure != "variance"
+
+    def __call__(self, output: Any, count: int) -> Tensor:
+        values = _by_position(output, count, self._task, self.measure)
+        self.are_probabilities = self.are_probabilities and _tasks.are_probabilities(values)
+        scores = torch.zeros(2, count, dtype=torch.float64, device="cpu")
+        if self.measure == "variance":
+            _core.score_uncertainty(self.measure, values.contiguous(), scores[0])
+            return scores.T
+        for kind in range(1 + self.are_probabilities):
+            logits = _tasks.as_logits(values, from_probabilities=bool(kind))
+            _core.score_uncertainty(self.measure, logits, scores[kind])
+        return scores.T
 
 
 class _GradientFactors:
@@ -180,27 +249,25 @@ class _GradientFactors:
 
     def __init__(self) -> None:
         self.classes: set[int] = set()
+        self.are_probabilities = True
 
     def __call__(self, output: Any, count: int) -> Tensor:
-        embeddings, logits = _embeddings(output, count), _logits(output, count, "badge")
+        embeddings = _embeddings(output, count)
+        logits = _by_position(output, count, "classification", "badge").reshape(count, -1)
+        self.are_probabilities = self.are_probabilities and _tasks.are_probabilities(logits)
         gradients = torch.empty_like(logits, dtype=torch.float32)
         _core.logit_gradients(logits, gradients)
         self.classes.add(logits.shape[1])
         return torch.cat([gradients, embeddings], dim=1)
 
 
-def _logits(output: Any, count: int, strategy: str) -> Tensor:
-    output = output[0] if isinstance(output, tuple) and output else output
-    logits = _batch(output, count, "predict_fn's logits", torch.float64)
-    axes = ("samples", "passes", "classes") if strategy == "bald" else ("samples", "classes")
-    if logits.ndim != len(axes) or min(logits.shape[1:]) < 2:
-        is_binary = logits.numel() == count
-        raise ValueError(
-            f"{strategy} needs logits of shape ({', '.join(axes)}), with at least two "
-            f"{' and two '.join(axes[1:])}, but predict_fn returned {list(logits.shape)}"
-            + ("; put a column of zeros beside a binary classifier's logit" if is_binary else "")
-        )
-    return logits
+def _first(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple) and output else output
+
+
+def _by_position(output: Any, count: int, task: str, strategy: str) -> Tensor:
+    logits = _batch(_first(output), count, "predict_fn's logits", torch.float64)
+    return _tasks.by_position(task, strategy, torch.atleast_1d(logits))
 
 
 def _embeddings(output: Any, count: int) -> Tensor:
