@@ -118,6 +118,23 @@ def test_a_cell_that_is_erased_or_spoilt_while_the_job_waits_is_awaited(script, 
     assert read_labels(script.journal) == dict(zip(cells(script.sheet(1)), [1, 0], strict=True))
 
 
+def test_of_two_sheets_with_one_sample_the_later_change_counts(script):
+    def go():
+        return script.go("abc", budget=9, per_round=1)[0]
+
+    for number in (1, 2):
+        go()
+        fill(script.sheet(number), "cat")
+    go()
+    (id,) = fill(script.sheet(1), "")
+    fill(script.sheet(3), "cat")
+    script.go("abcd", budget=9)
+    assert id in fill(script.sheet(4), "dog", "dog")
+    for sheet, labels in [(4, []), (1, ["cat"]), (4, ["DOG", "DOG"])]:
+        fill(script.sheet(sheet), *labels)
+        assert script.go("abcd")[0]["abcd"[id]] == ("cat" if sheet == 1 else "dog")
+
+
 def test_a_correction_in_the_journal_holds_until_the_sheet_changes(script):
     script.go()
     id, _ = fill(script.sheet(1), "cat", "cat")
@@ -159,6 +176,8 @@ def test_a_regression_has_floats_that_a_loss_takes(tmp_path):
     given = [3, 2.5, torch.tensor(4), np.float32(0.5)]
     options = {"task": "regression", "per_round": 4}
     last, _ = visit(tmp_path, torch.ones(4, 1), lambda ids: enumerate(given), **options)
+    with pytest.raises(ValueError, match="give the oracle no classes"):
+        visit(tmp_path, WORDS, CsvOracle(tmp_path, classes=[1, 2]), **options)
     assert repr(last.labels) == "[3.0, 2.5, 4.0, 0.5]"
     (((inputs, targets), _),) = instep.Loader(last.dataset, global_batch_size=4)
     torch.nn.functional.huber_loss(torch.nn.Linear(1, 1)(inputs)[:, 0], targets).backward()

@@ -12,6 +12,7 @@ _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060\u202a\u202c]+")
 _MARKED_AS_TEXT = re.compile(r"""="(.*)"|'(.*)'""")
 _DASH = re.compile("[\u2010-\u2014\u2212]")
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d{0,30})?|[.,]\d{1,30})(e[+-]?\d{1,2})?")
+_SIMPLE_NUMBER = re.compile(r"-?\d{1,15}(\.(?:\d?|\d{3,20})[1-9])?")  # The same in any country.
 _GROUPED_NUMBER = re.compile(
     r"(?P<whole>[+-]?[1-9]\d{0,2}(?P<mark>[., '\u2019])\d{3}((?P=mark)\d{3}){0,9})"
     r"((?!(?P=mark))[.,](?P<fraction>\d{1,30}))?"
@@ -66,6 +67,8 @@ def folded(text: str) -> str:
     """The same for all letter cases, kinds of space, and what autocorrect makes of ' and -."""
     if len(text) > _LONGEST_WORD:
         return text.lower()
+    if text.isascii():
+        return " ".join(text.lower().split())
     text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     return _DASH.sub("-", text).replace("\u2019", "'")
 
@@ -118,6 +121,8 @@ def read_id(cell: str, known: Container[int]) -> int:
 
 
 def number_or_text(cell: str, delimiter: str) -> int | float | str:
+    if simple := _SIMPLE_NUMBER.fullmatch(cell):
+        return float(cell) if simple[1] else int(cell)
     if "\n" in cell:
         raise CellError("the label runs over several lines; is a quotation mark left open?")
     if len(cell) > _LONGEST_WORD:

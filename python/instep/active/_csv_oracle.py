@@ -52,8 +52,6 @@ class CsvOracle(PersonOracle):
         OSError: When it is asked, a file cannot be written.
     """
 
-    _SOURCE = "sheet"
-
     def __init__(
         self,
         folder: str | os.PathLike[str],
@@ -71,7 +69,7 @@ class CsvOracle(PersonOracle):
         self._show = None if show is None else checks.function("show", show)
         self._files = Folder(self.folder)
         self._reporter = Reporter(self._files.status)
-        self._saves: dict[tuple[int, str], Saves] = {}
+        self._saves: dict[int, Saves] = {}
 
     def _follow(self, query: Query) -> Iterator[list[Answer]]:
         vocabulary = Vocabulary(self.classes, self._skip, self._parse, query.task)
@@ -79,29 +77,30 @@ class CsvOracle(PersonOracle):
         known = query.known or ()
         ours = {n: each for n, each in records.items() if all(t in known for t in each.tickets)}
         rows = {n: dict(zip(each.ids, each.tickets, strict=True)) for n, each in ours.items()}
-        heading = ""
+        for number in ours:
+            self._update(number, query, {})
+        heading, last = "", []
         if query.wanted:
             number, tickets = self._find(query, records) or self._create(query)
             self._complete(number, tickets, query)
             rows.pop(number, None)
-            rows[number] = tickets  # Last, so that it speaks for its samples.
+            last = [Followed(self._saves_of(number, tickets, vocabulary), tickets, query.wanted)]
             heading = (
                 f"waiting for {len(query.wanted)} labels in {self._files.sheet(number)}\n"
                 f"  labels: {vocabulary}\n"
                 f"  to give them in a browser: instep label {shlex.quote(str(self.folder))}"
             )
-        for number in ours:
-            self._update(number, query, {})
-        speakers = {ticket: number for number in rows for ticket in rows[number].values()}
-        sheets = []
-        for number, tickets in rows.items():
-            saves = self._saves.get((number, query.task))
-            if saves is None or saves.ids != tickets.keys():
-                saves = Saves(self._files.sheet(number), tickets.keys(), vocabulary)
-                self._saves[number, query.task] = saves
-            own = {id: ticket for id, ticket in tickets.items() if speakers[ticket] == number}
-            sheets.append(Followed(saves, own, query.wanted))
+        sheets = [
+            Followed(self._saves_of(n, rows[n], vocabulary), rows[n], ()) for n in rows
+        ] + last
         return watch(sheets, query, self._reporter, heading) if sheets else iter(())
+
+    def _saves_of(self, number: int, tickets: dict[int, str], vocabulary: Vocabulary) -> Saves:
+        """Kept from query to query, so that only a sheet that has changed is read again."""
+        saves = self._saves.get(number)
+        if not saves or (saves.ids, saves.vocabulary.kind) != (tickets.keys(), vocabulary.kind):
+            saves = self._saves[number] = Saves(self._files.sheet(number), set(tickets), vocabulary)
+        return saves
 
     @staticmethod
     def _find(query: Query, records: dict[int, Record]) -> tuple[int, dict[int, str]] | None:

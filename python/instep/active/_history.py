@@ -26,14 +26,14 @@ class History:
         self.labels: dict[str, Any] = {}
         """None for a skipped sample."""
         self.guesses: dict[str, Any] = {}
-        self.said: dict[str, list[str]] = {}
-        """Where a person last gave the label, and in which words."""
+        self.said: dict[str, dict[str, str]] = {}
+        """The words that each sheet or project last had for the sample."""
         self.overruled: dict[str, list[Any]] = {}
         """The labels that later lines have replaced."""
         self.spent = 0
         self.rounds_begun: set[int] = set()
         """The queries that have an answer."""
-        self.news: list[tuple[int, Any]] = []
+        self.news: dict[int, Any] = {}
         """The changes of labels by id, for the Loop to take."""
         self._round_of: dict[str, int] = {}
 
@@ -100,8 +100,8 @@ class History:
             self.rounds_begun.add(self._round_of[ticket])
         if "said" in record:
             source, words = record["said"]
-            self.said[ticket] = [source, words]
-        self.news.append((id, label))
+            self.said.setdefault(ticket, {})[source] = words
+        self.news[id] = label
 
     def _move(self, moved: Mapping[str, int | None]) -> None:
         places = {**self.ids, **moved}

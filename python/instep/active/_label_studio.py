@@ -51,8 +51,6 @@ class LabelStudioOracle(PersonOracle):
         instep.Error: When it is asked, the server refuses the token or a request.
     """
 
-    _SOURCE = "Label Studio"
-
     def __init__(
         self,
         url: str,
@@ -122,7 +120,8 @@ class LabelStudioOracle(PersonOracle):
                 "POST", f"projects/{project}/import", batch, return_task_ids=True
             )
             tickets = [task["data"][_TICKET] for task in batch]
-            self._tickets.update(zip(self._api.found(added).get("task_ids", ()), tickets))  # noqa: B905
+            numbers = self._api.found(added).get("task_ids", ())
+            self._tickets.update(zip(numbers, tickets, strict=False))
         return annotations
 
     def _find_project(self, query: Query) -> dict[str, Any] | None:
@@ -148,17 +147,18 @@ class LabelStudioOracle(PersonOracle):
             raise ValueError("show returns nothing to show")
         view = ElementTree.Element("View")
         for key in keys:
-            tag = "Image" if key.startswith("image") else "Text"
-            ElementTree.SubElement(view, tag, name=key, value=f"${key}")
+            tag, size = ("Image", {"maxHeight": "50vh"}) if "image" in key else ("Text", {})
+            ElementTree.SubElement(view, tag, size, name=key, value=f"${key}")
         control = {"name": "label", "toName": next(iter(keys))}
-        if not self.classes:
-            ElementTree.SubElement(view, "Number", control, required="true", step="any")
-        elif query.task == "multilabel":
+        if self.classes:
+            control |= (
+                {"choice": "multiple"} if query.task == "multilabel" else {"required": "true"}
+            )
             _offer(
-                ElementTree.SubElement(view, "Choices", control, choice="multiple"), self.classes
+                ElementTree.SubElement(view, "Choices", control, showInline="true"), self.classes
             )
         else:
-            _offer(ElementTree.SubElement(view, "Choices", control, required="true"), self.classes)
+            ElementTree.SubElement(view, "Number", control, required="true", step="any")
         return ElementTree.tostring(view, encoding="unicode")
 
     def _fields(self, id: int) -> dict[str, str]:
@@ -196,17 +196,17 @@ class LabelStudioOracle(PersonOracle):
                 all_of_it, key=lambda each: (not each["was_cancelled"], each["updated_at"])
             )
             if not by_age:
-                answers.append(Answer(ticket, "", Erased))
+                answers.append(Answer(ticket, self._title, "", Erased))
                 continue
             last = by_age[-1]
             words = f"annotation {last['id']} #{files.json_checksum(last):08x}"
             try:
                 # A skipped task keeps whatever was filled in.
                 label = None if last["was_cancelled"] else self._label(last["result"], query.task)
-                answers.append(Answer(ticket, words, label))
+                answers.append(Answer(ticket, self._title, words, label))
             except (ValueError, LookupError) as error:
                 problems.append(f"task {last['task']}: {error}")
-                answers += [Answer(ticket, words, Erased)] * (ticket in query.wanted)
+                answers += [Answer(ticket, self._title, words, Erased)] * (ticket in query.wanted)
         return answers, problems
 
     def _label(self, result: list[dict[str, Any]], task: str) -> Any:

@@ -7,13 +7,11 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import torch
-
 from instep._job.lookup import Group, communicator_of
 from instep._support import checks
 from instep.active import _identity, _labels, _strategies, _tasks
+from instep.active._answers import Answers
 from instep.active._journal import Journal
-from instep.active._labels import Erased
 from instep.active._oracle import Oracle, consult, person_behind
 from instep.active._people import some
 from instep.active._resuming import resume
@@ -100,6 +98,12 @@ class Loop:
             self._initial = self._checked_initial({} if initial is None else initial)
             if oracle is not None or self._comm.rank == 0:
                 checks.function("oracle", oracle)
+            person = person_behind(oracle)
+            self._classes = person.classes if person else None
+            if self._classes and task == "regression":
+                raise ValueError(
+                    'the labels of a "regression" are numbers; give the oracle no classes'
+                )
             agreed.terms.update(
                 pool_size=self._size,
                 budget=self._budget,
@@ -111,9 +115,7 @@ class Loop:
                 candidates=candidates,
                 wait=wait,
             )
-            self._forget()
-        person = person_behind(oracle)
-        self._classes = person.classes if person else None
+            self._answers = Answers(self._size)
         shows_guesses = person is not None and (task == "regression" or self._classes is not None)
         # This takes the journal, or refuses it, right away.
         self._shows_guesses, self._classes = self._on_root(
@@ -152,26 +154,10 @@ class Loop:
             self._journal.close()
             self._journal = None
 
-    def _forget(self) -> None:
-        """Empties this rank's copy of what the journal holds."""
-        self._changes: list[tuple[int, Any]] = []
-        self._has_label: dict[int, bool] = {}
-        self._is_free = torch.ones(self._size, dtype=torch.bool, device="cpu")
-        self._spent = 0
-
-    def _learn(self, news: list[tuple[int, Any]]) -> None:
-        self._changes += news
-        for id, label in news:
-            self._spent -= self._has_label.pop(id, False)
-            if label is not Erased:
-                self._has_label[id] = label is not None
-                self._spent += label is not None
-        self._is_free[[id for id, _ in news]] = True
-        self._is_free[[id for id, _ in news if id in self._has_label]] = False
-
     def _room(self) -> int:
         """How many more labels the budget and the pool allow."""
-        return min(self._budget - self._spent, self._size - len(self._has_label))
+        spent = len(self._answers.ids)
+        return min(self._budget - spent, self._size - spent - len(self._answers.skipped))
 
     def _selection(self, name: str) -> Selection:
         return Selection(
@@ -179,8 +165,8 @@ class Loop:
             name=name,
             pool=self._pool,
             task=self._task,
-            candidates=self._is_free.nonzero().flatten(),
-            labelled=(id for id, has_label in self._has_label.items() if has_label),
+            candidates=self._answers.is_free.nonzero().flatten(),
+            labelled=self._answers.ids,
             count=min(self._per_round, self._room()),
             seed=self._seed % (1 << 64),
             round=self._queries,
@@ -202,7 +188,7 @@ class Loop:
             chosen = list(dict.fromkeys(self._checked_id(id, "ask") for id in ids))
             if not chosen:
                 raise ValueError("ask needs at least one id; to stop early, leave the loop")
-            if answered := [id for id in chosen if id in self._has_label]:
+            if answered := [id for id in chosen if not self._answers.is_free[id]]:
                 raise ValueError(f"samples {some(answered)} are already labelled or skipped")
             agreed.terms["ids"] = _fingerprint(chosen)
         return chosen[: self._room()], []
@@ -235,9 +221,9 @@ class Loop:
     def _settle(self, name: str) -> None:
         """Has the oracle finish any open query, and brings every rank up to date."""
 
-        def finish(journal: Journal) -> tuple[list[int], int, bool, list[tuple[int, Any]]]:
+        def finish(journal: Journal) -> tuple[list[int], int, bool, dict[int, Any]]:
             pending = consult(self._oracle, journal, self._task, self._budget, self._wait)
-            news, journal.history.news = journal.history.news, []
+            news, journal.history.news = journal.history.news, {}
             is_new, self._is_journal_new = self._is_journal_new, False  # Then all is news.
             return pending, len(journal.history.rounds_begun), is_new, news
 
@@ -245,8 +231,8 @@ class Loop:
         self.pending, self._queries, is_all, news = self._on_root(name, finish)
         self._is_query_open = bool(self.pending)
         if is_all:
-            self._forget()
-        self._learn(news)
+            self._answers = Answers(self._size)
+        self._answers.learn(news)
 
     def _on_root(self, name: str, action: Callable[[Journal], T]) -> T:
         result: Any = None

@@ -54,28 +54,26 @@ def _ask_person(
     wanted = {history.tickets[id]: id for id in ids}
     query = Query(wanted, history.digests, history.guesses, task, wait)
     for answers in person._follow(query):
-        records = (_news(each, person._SOURCE, query, history) for each in answers)
+        records = (_news(each, query, history) for each in answers)
         journal.append([record for record in records if record])
 
 
-def _news(answer: Answer, source: str, query: Query, history: History) -> dict[str, Any] | None:
+def _news(answer: Answer, query: Query, history: History) -> dict[str, Any] | None:
     """Only changed words count, so that a correction in the journal itself holds."""
-    ticket, words, label = answer
-    id, said = history.ids.get(ticket), history.said.get(ticket)
-    is_wanted, has_label = ticket in query.wanted, ticket in history.labels
-    if id is None or (said == [source, words] and (has_label or not is_wanted)):
+    ticket, source, words, label = answer
+    id, said = history.ids.get(ticket), history.said.get(ticket, {})
+    has_label = ticket in history.labels
+    is_awaited = ticket in query.wanted and not has_label
+    if id is None or not (is_awaited or ((has_label or said) and words != said.get(source, ""))):
         return None
-    is_from_here = said is not None and said[0] == source
     if label is Erased:
-        if not (is_from_here and has_label):
+        if not (has_label and said.get(source)):
             return None
         say(f"the label of sample {id} is taken back")
-        return {"id": id, "erased": True, "said": [source, words]}
-    if not (is_wanted or is_from_here or (has_label and said is None)):
-        return None
+        return {"id": id, "erased": True, "said": [source, ""]}
     label = _tasks.checked_label(query.task, id, label)
     # Version 1 kept no words. If it has replaced this very label, that was said later.
-    if said is None and any(_labels.same(id, label, x) for x in history.overruled.get(ticket, ())):
+    if not said and any(_labels.same(id, label, x) for x in history.overruled.get(ticket, ())):
         label = history.labels.get(ticket, label)
     if has_label and not _labels.same(id, label, history.labels[ticket]):
         say(f"the label of sample {id} is corrected")

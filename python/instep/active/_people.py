@@ -5,7 +5,7 @@ import contextlib
 import sys
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from instep._support import checks
 from instep.active import _labels
@@ -29,14 +29,14 @@ class Query:
 
 class Answer(NamedTuple):
     ticket: str
+    source: str
+    """The sheet or the project."""
     words: str
     """They change whenever the person changes the answer."""
     label: Any
 
 
 class PersonOracle(abc.ABC):
-    _SOURCE: ClassVar[str]
-    """The journal's name for this kind of oracle."""
     classes: list[str] | None
 
     def __call__(self, ids: Iterable[int]) -> Iterator[tuple[int, Any]]:
@@ -60,7 +60,7 @@ class PersonOracle(abc.ABC):
 def _changes(looks: Iterator[list[Answer]], wanted: dict[str, int]) -> Iterator[tuple[int, Any]]:
     given: dict[int, Any] = {}
     for answers in looks:
-        for ticket, _, label in answers:
+        for ticket, _, _, label in answers:
             if (id := wanted.get(ticket)) is None or label is Erased:
                 continue
             if id not in given or not _labels.same(id, given[id], label):

@@ -26,7 +26,7 @@ def resume(
             "the run began with, or nothing, or start a new run in another folder"
         )
     answers = history.answers().items()
-    history.news = [(id, _tasks.checked_label(task, id, label)) for id, label in answers]
+    history.news = {id: _tasks.checked_label(task, id, label) for id, label in answers}
 
 
 def _ever_had(history: History, id: int, label: Any, task: str) -> bool:

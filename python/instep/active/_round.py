@@ -1,13 +1,10 @@
 """What a training script sees of one round."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import Dataset
-
-from instep.active._labels import Erased
 
 if TYPE_CHECKING:
     from instep.active._loop import Loop
@@ -17,7 +14,7 @@ class Labelled(Dataset[tuple[Any, Any]]):
     """The labelled samples of a pool, as `(input, label)` in order of id. Local."""
 
     def __init__(self, pool: Any, ids: list[int], labels: list[Any], task: str) -> None:
-        self._pool, self._ids, self._labels = pool, tuple(ids), tuple(labels)
+        self._pool, self._ids, self._labels = pool, ids, labels
         self._is_regression = task == "regression"
 
     def __len__(self) -> int:
@@ -46,30 +43,10 @@ class Round:
         self._loop = loop
         self.number = loop._queries - 1
         self.is_last = loop._room() <= 0
-        # The lists are made on first use, so that a round costs no more as the labels grow.
-        self._changes, self._count = loop._changes, len(loop._changes)
-
-    @functools.cached_property
-    def _answers(self) -> dict[int, Any]:
-        latest = dict(self._changes[: self._count])
-        return {id: latest[id] for id in sorted(latest) if latest[id] is not Erased}
-
-    @functools.cached_property
-    def ids(self) -> list[int]:
-        return [id for id, label in self._answers.items() if label is not None]
-
-    @functools.cached_property
-    def labels(self) -> list[Any]:
-        return [label for label in self._answers.values() if label is not None]
-
-    @functools.cached_property
-    def skipped(self) -> list[int]:
-        return [id for id, label in self._answers.items() if label is None]
-
-    @functools.cached_property
-    def dataset(self) -> Labelled:
-        ids = [id for id, label in self._answers.items() if label is not None]
-        return Labelled(self._loop._pool, ids, [self._answers[id] for id in ids], self._loop._task)
+        answers = loop._answers
+        self.ids, self.labels = list(answers.ids), list(answers.labels)
+        self.skipped = list(answers.skipped)
+        self.dataset = Labelled(loop._pool, answers.ids, answers.labels, loop._task)
 
     def query(self, predict_fn: Callable[[Any], Any] | None = None, **options: Any) -> None:
         """Scores the unlabelled pool, and has the best samples labelled. Collective.

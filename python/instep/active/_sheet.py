@@ -16,6 +16,7 @@ SIZE_LIMIT = 16 << 20
 SPARE_ROWS = 10_000
 """A sheet may have this many rows that are not blank, and two more for each of its samples."""
 
+_MOST_PROBLEMS = 10_000
 _LONGEST_HEAD = 1 << 16
 _NUMBERS_THAT_RULE_OUT_A_TEXT = 3
 _DELIMITERS = ",;\t|"
@@ -83,6 +84,8 @@ class _Reader:
             header, start = _find_header(sheet.text)
             for row in _rows(sheet.text, start, header, SPARE_ROWS + 2 * len(self._known)):
                 self._add(row, header)
+                if len(sheet.problems) >= _MOST_PROBLEMS:
+                    raise _SheetError(f"row {row.number}: too many faults to read on")
             sheet.header = header
         except _SheetError as error:
             sheet.problems.append(str(error))

@@ -1,7 +1,7 @@
 """Chooses the samples to label next. Scores and embeddings stay on the rank that made them."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,7 +42,7 @@ class Selection:
     pool: Any
     task: str
     candidates: Tensor
-    labelled: Iterable[int]
+    labelled: list[int]
     count: int
     seed: int
     round: int
@@ -78,7 +78,7 @@ class Selection:
             return rows
 
         if strategy == "coreset":
-            labelled = self.candidates.new_tensor(sorted(self.labelled))
+            labelled = self.candidates.new_tensor(self.labelled)
             return self._coreset(
                 rows_of(self.candidates, _embeddings), rows_of(labelled, _embeddings)
             )

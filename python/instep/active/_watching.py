@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from instep.active._vocabulary import Vocabulary
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_TO_TRUST_A_CUT_LINE = 5.0
+_SECONDS_BETWEEN_COUNTS = 10.0
 
 
 class Saves:
@@ -56,7 +58,7 @@ class Saves:
 
 
 class Followed:
-    """One sheet during one query. `tickets` are those of the rows that it speaks for."""
+    """One sheet during one query."""
 
     def __init__(self, saves: Saves, tickets: dict[int, str], wanted: Collection[str]) -> None:
         self.saves, self._tickets = saves, tickets
@@ -74,7 +76,7 @@ class Followed:
         absent = sorted(self.wanted - sheet.rows.keys() - self._given)
         held_back = sheet.maybe_cut if absent or not self.saves.is_old else set()
         answers = []
-        for id in (id for id in sheet.rows if id in self._tickets and id not in held_back):
+        for id in (id for id in sheet.rows if id not in held_back):
             label: Any = Erased
             if id in sheet.labels:
                 label = self.saves.vocabulary.for_loop(sheet.labels[id])
@@ -83,7 +85,9 @@ class Followed:
                 continue  # What spoils the cell of an earlier query does not cost its label.
             else:
                 self._given.discard(id)
-            answers.append(Answer(self._tickets[id], sheet.cells.get(id, ""), label))
+            answers.append(
+                Answer(self._tickets[id], self.saves.path.name, sheet.cells.get(id, ""), label)
+            )
         self.is_finished = self.wanted <= self._given and not sheet.problems and not held_back
         self._problems = first_problems(sheet.problems)
         if absent and (sheet.rows or not sheet.problems):
@@ -111,15 +115,20 @@ class Reporter:
         self._path = path
         self._said: list[str] = []
         self._written = ""
+        self._next_count = 0.0
 
     def report(self, lines: list[str], vocabulary: Vocabulary) -> None:
         lines = list(filter(None, lines))
-        for line in lines:
-            if line not in self._said:
-                say(line)
+        for line in (line for line in lines if line not in self._said):
+            if re.search(r"\d of \d+ labels are in$", line):  # A page saves with every key.
+                if time.monotonic() < self._next_count:
+                    continue
+                self._next_count = time.monotonic() + _SECONDS_BETWEEN_COUNTS
+            say(line)
         self._said = lines
         classes = "".join(f"  {name}\n" for name in vocabulary.names or ())
-        text = "\n".join(lines) + f"\n\nType in the column label: {vocabulary}\n"
+        text = "\n".join(lines or ["no labels are asked for now"])
+        text += f"\n\nType in the column label: {vocabulary}\n"
         text += classes and f"\nAll classes:\n{classes}"
         if text != self._written:
             with contextlib.suppress(OSError):  # The log has it too.
