@@ -97,7 +97,15 @@ def sheets() -> Table:
         vocabularies = Vocabulary(CLASSES, "skip"), Vocabulary(None, "skip")
         worst = max(seconds_of(read_sheet, data, range(SAMPLES), each) for each in vocabularies)
         rows.append([name, f"{len(data) / 2**20:.1f} MiB", duration(worst)])
-    return Table(f"Reading a sheet of {SAMPLES:,} samples", ["content", "size", "time"], rows)
+    for count in (100_000, 450_000):  # The blank sheet of a larger query exceeds its limit.
+        data = ("id,label\n" + "".join(f"{id},class 1\n" for id in range(count))).encode()
+        seconds = seconds_of(read_sheet, data, range(count), Vocabulary(CLASSES, "skip"))
+        rows.append(
+            [f"{count:,} samples, clean", f"{len(data) / 2**20:.1f} MiB", duration(seconds)]
+        )
+    return Table(
+        f"Reading a sheet, by default of {SAMPLES:,} samples", ["content", "size", "time"], rows
+    )
 
 
 def page() -> Table:

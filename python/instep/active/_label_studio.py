@@ -258,8 +258,8 @@ def _batches(tasks: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
 
 def _offer(choices: ElementTree.Element, names: Iterable[str]) -> None:
     for name in names:
-        # In a value, $ would stand for a field of the task. Results hold the alias.
-        shown = {"value": name.replace("$", "\uff04"), "alias": name} if "$" in name else {}
+        # In a value, $ directly before a word stands for a field. Results hold the alias.
+        shown = {"value": name.replace("$", "$\u2060"), "alias": name} if "$" in name else {}
         ElementTree.SubElement(choices, "Choice", shown or {"value": name})
 
 

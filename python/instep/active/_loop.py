@@ -98,12 +98,7 @@ class Loop:
             self._initial = self._checked_initial({} if initial is None else initial)
             if oracle is not None or self._comm.rank == 0:
                 checks.function("oracle", oracle)
-            person = person_behind(oracle)
-            self._classes = person.classes if person else None
-            if self._classes and task == "regression":
-                raise ValueError(
-                    'the labels of a "regression" are numbers; give the oracle no classes'
-                )
+            self._classes = _classes_of(oracle, task)
             agreed.terms.update(
                 pool_size=self._size,
                 budget=self._budget,
@@ -116,7 +111,7 @@ class Loop:
                 wait=wait,
             )
             self._answers = Answers(self._size)
-        shows_guesses = person is not None and (task == "regression" or self._classes is not None)
+        shows_guesses = bool(self._classes or (person_behind(oracle) and task == "regression"))
         # This takes the journal, or refuses it, right away.
         self._shows_guesses, self._classes = self._on_root(
             "Loop", lambda _: (shows_guesses, self._classes)
@@ -268,6 +263,13 @@ class Loop:
             )
         labels = {id: _tasks.checked_label(self._task, id, label) for id, label in labels.items()}
         return {id: _labels.encode(id, label) for id, label in labels.items()}
+
+
+def _classes_of(oracle: Any, task: str) -> list[str] | None:
+    classes = person.classes if (person := person_behind(oracle)) else None
+    if classes and task == "regression":
+        raise ValueError('the labels of a "regression" are numbers; give the oracle no classes')
+    return classes
 
 
 def _size_of(pool: Any) -> int:

@@ -98,7 +98,9 @@ class Selection:
 
         def add(ids: Tensor, output: Any) -> None:
             values = _first(output)
-            if not isinstance(values, Tensor) or values.shape[:1] != ids.shape:
+            if not (
+                isinstance(values, Tensor) and values.numel() and values.shape[:1] == ids.shape
+            ):
                 found.extend([None] * len(ids))
                 return
             passes = values.reshape(len(ids), values.shape[1] if self.has_passes else 1, -1)

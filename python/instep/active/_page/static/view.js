@@ -83,6 +83,7 @@ function drawSingle({ sheet, place, chosen }) {
   $("confirm").hidden = kind === "class";
   $("skip").hidden = !skip;
   const marked = chosen ?? sheet.answer(id)?.classes ?? [];
+  $("ticked").textContent = kind === "classes" ? wording({ classes: marked }) : "";
   fill("classes", { names: matches(sheet), chosen: marked, hasKeys: !$("search").value }, classButtons);
 }
 
