@@ -145,6 +145,27 @@ void read(Tensors tensors, std::span<double> values) {
   for_each_piece(tensors, [&](const Piece& piece) { widen(piece, &values[piece.offset]); });
 }
 
+void read_part(Tensors tensors, std::size_t first, std::span<double> values) {
+  for (const Buffer& tensor : tensors) {
+    const Buffer real = as_real(tensor);
+    const std::size_t skipped = std::min(first, real.count);
+    const std::size_t count = std::min(real.count - skipped, values.size());
+    const Buffer part = real.slice(skipped, count);
+    read({&part, 1}, values.first(count));
+    first -= skipped;
+    values = values.subspan(count);
+  }
+  require_length(values.size(), 0);
+}
+
+void for_each_tile(Tensors tensors, FunctionRef<void(std::size_t, std::span<double>)> action) {
+  Tile wide;
+  for_each_piece(tensors, [&](const Piece& piece) {
+    widen(piece, wide.data());
+    action(piece.offset, std::span(wide.data(), piece.count));
+  });
+}
+
 void write(std::span<const double> values, Tensors tensors) {
   require_length(values.size(), length(tensors));
   for_each_piece(tensors, [&](const Piece& piece) { narrow(&values[piece.offset], piece); });

@@ -17,6 +17,15 @@ std::size_t length(Tensors tensors);
 
 void read(Tensors tensors, std::span<double> values);
 
+/// The vector's numbers from `first` on.
+void read_part(Tensors tensors, std::size_t first, std::span<double> values);
+
+/// Calls `action(first, values)` with a copy of each short run of the vector, in order.
+void for_each_tile(Tensors tensors, FunctionRef<void(std::size_t, std::span<double>)> action);
+
+/// An infinity that has stayed, as in a mask, has not changed.
+inline double change(double from, double to) { return from == to ? 0 : to - from; }
+
 /// Rounds to the nearest, ties to even. Integers saturate.
 void write(std::span<const double> values, Tensors tensors);
 

@@ -8,11 +8,13 @@
 namespace instep::detail {
 namespace {
 
-// A Request, then the update if its weight is not 0. A Reply, then the lost ranks if there are
-// any, then the model if its version is new to the client.
+// A Request, then the update if its weight is not 0, then the client's state if it has one. A
+// Reply, then the lost ranks if there are any, then the model if its version is new to the client.
 struct Request {
   double weight = 0;
   std::int64_t version = 0;
+  std::int64_t client = 0;
+  std::size_t state_bytes = 0;
   std::int64_t leaves = 0;
 };
 
@@ -28,17 +30,14 @@ void receive(RunChannel& channel, Buffer data, int from) {
   channel.group.receive(data, from, channel.tag, channel.options);
 }
 
-void copy_model(const GlobalModel::Snapshot& snapshot, std::span<double> model) {
-  if (model.size() != snapshot->size()) throw std::invalid_argument("a model has another length");
-  std::ranges::copy(*snapshot, model.begin());
-}
-
 }  // namespace
 
 Receipt submit_update(RunChannel& channel, const Submission& submission, std::span<double> model) {
-  const Request request{.weight = submission.weight, .version = submission.version};
+  const Request request{submission.weight, submission.version, submission.client,
+                        submission.state.size()};
   send(channel, std::span(&request, 1), 0);
   if (request.weight > 0) send(channel, submission.update, 0);
+  if (request.state_bytes > 0) send(channel, std::as_bytes(std::span(submission.state)), 0);
   Reply reply{};
   receive(channel, std::span(&reply, 1), 0);
   std::vector<int> lost(static_cast<std::size_t>(reply.lost_count));
@@ -52,14 +51,13 @@ void leave_run(RunChannel& channel) {
   send(channel, std::span(&request, 1), 0);
 }
 
-ModelServer::ModelServer(RunChannel channel, std::span<const double> start, UpdateRule rule,
-                         std::int64_t updates)
+ModelServer::ModelServer(RunChannel channel, Ledger start, std::int64_t updates)
     : channel_(std::move(channel)),
       updates_(updates),
-      inbox_(channel_.group.size() > 1 ? start.size() : 0),
-      model_(start, rule),
-      standings_(static_cast<std::size_t>(channel_.group.size()), Standing::useful),
-      over_(updates == 0) {
+      inbox_(channel_.group.size() > 1 ? start.model.snapshot()->size() : 0),
+      ledger_(std::move(start)),
+      standings_(static_cast<std::size_t>(channel_.group.size()), Standing::present),
+      over_(ledger_.count >= updates) {
   if (channel_.group.size() == 1) return;
   thread_ = std::thread([this] {
     ProcessState::mark_own_thread();
@@ -89,11 +87,19 @@ void ModelServer::stop_thread() {
 Receipt ModelServer::submit(const Submission& submission, std::span<double> model) {
   std::unique_lock lock(mutex_);
   if (error_) std::rethrow_exception(error_);
-  Receipt receipt = take(0, submission);
-  const GlobalModel::Snapshot snapshot = model_.snapshot();
+  Receipt receipt = take(submission);
+  const GlobalModel::Snapshot snapshot = ledger_.model.snapshot();
   lock.unlock();
   if (receipt.version != submission.version) copy_model(snapshot, model);
   return receipt;
+}
+
+Ledger ModelServer::ledger() {
+  std::unique_lock lock(mutex_);
+  Ledger copy = ledger_;
+  lock.unlock();
+  copy.model.flush();
+  return copy;
 }
 
 ModelServer::Ending ModelServer::finish(std::span<double> model) {
@@ -102,8 +108,8 @@ ModelServer::Ending ModelServer::finish(std::span<double> model) {
   if (error_) std::rethrow_exception(error_);
   end_run();
   serve(false);
-  copy_model(model_.snapshot(), model);
-  return {ranks_that_are({Standing::lost}), starved_};
+  copy_model(ledger_.model.snapshot(), model);
+  return {ranks_that_are(Standing::lost), starved_};
 }
 
 void ModelServer::serve(bool in_background) {
@@ -113,7 +119,7 @@ void ModelServer::serve(bool in_background) {
       in_background ? channel_.options.with_timeout(no_timeout) : channel_.options;
   while (true) {
     std::unique_lock lock(mutex_);
-    std::vector<int> clients = ranks_that_are({Standing::useful, Standing::useless});
+    std::vector<int> clients = ranks_that_are(Standing::present);
     lock.unlock();
     std::erase(clients, 0);
     if (clients.empty()) return;
@@ -124,67 +130,83 @@ void ModelServer::serve(bool in_background) {
       const GroupState& group_state = *core.parts().group_state;
       if (group_state.messages_have_failed() || !group_state.departures({0}).empty()) throw;
       lock.lock();
-      for (const int rank : error.ranks()) set_standing(rank, Standing::lost);
+      for (const int rank : error.ranks())
+        standings_.at(static_cast<std::size_t>(rank)) = Standing::lost;
+      end_if_starved();
     }
   }
 }
 
-bool ModelServer::answer(int client) {
+bool ModelServer::answer(int rank) {
   Request request;
-  receive(channel_, std::span(&request, 1), client);
-  if (client == 0) return false;
-  if (request.weight > 0) receive(channel_, std::span(inbox_), client);
+  receive(channel_, std::span(&request, 1), rank);
+  if (rank == 0) return false;
+  if (request.weight > 0) receive(channel_, std::span(inbox_), rank);
+  std::string state(request.state_bytes, 0);
+  if (!state.empty()) receive(channel_, std::as_writable_bytes(std::span(state)), rank);
 
   std::unique_lock lock(mutex_);
   if (request.leaves != 0) {
-    end_run();
-    set_standing(client, Standing::left);
+    if (rank < std::ssize(ledger_.clients)) end_run();
+    standings_.at(static_cast<std::size_t>(rank)) = Standing::left;
     return true;
   }
-  const Receipt receipt = take(client, {inbox_, request.weight, request.version});
-  const GlobalModel::Snapshot snapshot = model_.snapshot();
+  const Receipt receipt = take({inbox_, request.weight, request.version, request.client, state});
+  const GlobalModel::Snapshot snapshot = ledger_.model.snapshot();
   lock.unlock();
 
   const Reply reply{receipt.number,       receipt.staleness,    receipt.version,
                     receipt.late ? 1 : 0, receipt.over ? 1 : 0, std::ssize(receipt.lost)};
-  send(channel_, std::span(&reply, 1), client);
-  if (!receipt.lost.empty()) send(channel_, std::span(receipt.lost), client);
-  if (receipt.version != request.version) send(channel_, std::span(*snapshot), client);
+  send(channel_, std::span(&reply, 1), rank);
+  if (!receipt.lost.empty()) send(channel_, std::span(receipt.lost), rank);
+  if (receipt.version != request.version) send(channel_, std::span(*snapshot), rank);
   return true;
 }
 
-Receipt ModelServer::take(int client, const Submission& submission) {
+Receipt ModelServer::take(const Submission& submission) {
+  Ledger::Client& client = ledger_.clients.at(static_cast<std::size_t>(submission.client));
   Receipt receipt;
-  receipt.staleness = model_.version() - submission.version;
+  receipt.staleness = ledger_.model.version() - submission.version;
   receipt.late = over_;
-  if (!over_ && submission.weight > 0) {
-    model_.add(submission.update, submission.weight, receipt.staleness);
-    receipt.number = count_++;
-    if (count_ == updates_) end_run();
+  client.is_useful = submission.weight > 0;
+  if (client.is_useful) client.weight = submission.weight;
+  if (!over_) {
+    ++client.turns;
+    client.state = std::make_shared<std::string>(submission.state);
   }
-  set_standing(client, submission.weight > 0 ? Standing::useful : Standing::useless);
-  receipt.version = model_.version();
+  if (!client.is_useful) {
+    end_if_starved();
+  } else if (!over_) {
+    ledger_.model.add(submission.client, submission.update, submission.weight, receipt.staleness);
+    ++client.updates;
+    receipt.number = ledger_.count++;
+    if (ledger_.count == updates_) end_run();
+  }
+  receipt.version = ledger_.model.version();
   receipt.over = over_;
-  receipt.lost = ranks_that_are({Standing::lost});
+  receipt.lost = ranks_that_are(Standing::lost);
   return receipt;
 }
 
-void ModelServer::set_standing(int client, Standing standing) {
-  standings_.at(static_cast<std::size_t>(client)) = standing;
-  if (over_ || std::ranges::count(standings_, Standing::useful) > 0) return;
+void ModelServer::end_if_starved() {
+  if (over_) return;
+  for (std::size_t client = 0; client < ledger_.clients.size(); ++client) {
+    const bool lives = standings_[client % standings_.size()] == Standing::present;
+    if (lives && ledger_.clients[client].is_useful) return;
+  }
   starved_ = true;
   end_run();
 }
 
 void ModelServer::end_run() {
   over_ = true;
-  model_.flush();
+  ledger_.model.flush();
 }
 
-std::vector<int> ModelServer::ranks_that_are(std::initializer_list<Standing> wanted) const {
+std::vector<int> ModelServer::ranks_that_are(Standing wanted) const {
   std::vector<int> ranks;
   for (std::size_t rank = 0; rank < standings_.size(); ++rank) {
-    if (std::ranges::count(wanted, standings_[rank]) > 0) ranks.push_back(static_cast<int>(rank));
+    if (standings_[rank] == wanted) ranks.push_back(static_cast<int>(rank));
   }
   return ranks;
 }

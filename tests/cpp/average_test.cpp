@@ -19,6 +19,7 @@ using testing::DoubleNear;
 using testing::Each;
 using testing::ElementsAre;
 using testing::HasSubstr;
+using Kind = detail::UpdateRule::Kind;
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
@@ -107,16 +108,26 @@ TEST(Flat, OnlyANewInfinityHasDiverged) {
 
 TEST(GlobalModel, WeighsUpdatesByStaleness) {
   detail::GlobalModel mixed(std::vector{8.0}, {.rate = 0.5, .staleness_exponent = 0.5});
-  mixed.add(std::vector{0.0}, 100, 3);  // The share is 0.5 / sqrt(4).
+  mixed.add(0, std::vector{0.0}, 100, 3);  // The share is 0.5 / sqrt(4).
   EXPECT_THAT(*mixed.snapshot(), ElementsAre(6));
 
-  detail::GlobalModel buffered(
-      std::vector{10.0, 10.0},
-      {.buffer = 2, .rate = 2, .staleness_exponent = 1, .parameter_length = 1});
-  buffered.add(std::vector{4.0, 4.0}, 3, 0);
+  detail::GlobalModel buffered(std::vector{10.0, 10.0}, {.kind = Kind::buffer,
+                                                         .buffer = 2,
+                                                         .rate = 2,
+                                                         .staleness_exponent = 1,
+                                                         .parameter_length = 1});
+  buffered.add(0, std::vector{4.0, 4.0}, 3, 0);
   EXPECT_EQ(buffered.version(), 0);
-  buffered.add(std::vector{8.0, 8.0}, 2, 1);  // The shares are 3 and 1, so the mean is 5.
+  buffered.add(1, std::vector{8.0, 8.0}, 2, 1);  // The shares are 3 and 1, so the mean is 5.
   EXPECT_THAT(*buffered.snapshot(), ElementsAre(20, 5));
+}
+
+TEST(GlobalModel, KeepsNoTraceOfAReplacedModel) {
+  detail::GlobalModel model(std::vector{0.0, -infinity}, {.kind = Kind::latest});
+  model.add(0, std::vector{1e300, -infinity}, 5, 0);
+  model.add(100, std::vector{8.0, -infinity}, 1, 9);
+  model.add(0, std::vector{4.0, -infinity}, 3, 0);
+  EXPECT_THAT(*model.snapshot(), ElementsAre(5, -infinity));
 }
 
 TEST(ModelServer, CountsEachUpdateOnceWhileAllRanksSubmit) {
@@ -127,15 +138,19 @@ TEST(ModelServer, CountsEachUpdateOnceWhileAllRanksSubmit) {
     detail::RunChannel channel{group, 7, {}};
     const auto take_part = [&](auto submit) {
       for (detail::Receipt receipt; !receipt.over; std::this_thread::yield()) {
-        receipt = submit(detail::Submission{change, 1, receipt.version});
+        receipt = submit(detail::Submission{change, 1, receipt.version, group.rank(), "kept"});
         EXPECT_EQ(model.back(), receipt.version);
       }
     };
     if (group.rank() == 0) {
-      detail::ModelServer server(channel, model, {.buffer = 1, .parameter_length = model.size()},
-                                 updates);
+      const detail::UpdateRule rule{.kind = Kind::buffer, .buffer = 1, .parameter_length = 5000};
+      detail::ModelServer server(channel, {{model, rule}, {{}, {}, {}}}, updates);
       take_part([&](const auto& submission) { return server.submit(submission, model); });
       EXPECT_THAT(server.finish(model).lost, ElementsAre());
+      const detail::Ledger ledger = server.ledger();
+      for (const auto& client : ledger.clients) {
+        EXPECT_EQ(client.state ? *client.state : "", client.turns > 0 ? "kept" : "");
+      }
     } else {
       take_part([&](const auto& submission) { return submit_update(channel, submission, model); });
       leave_run(channel);

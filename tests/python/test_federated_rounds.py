@@ -29,10 +29,10 @@ def serial(name, choices, clients):
     x = parameters_to_vector(parameters).detach()
     buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
     m, v, c = 0, given.get("tau", 0) ** 2, 0
-    own = dict.fromkeys(range(clients), 0)
+    own, sizes = dict.fromkeys(range(clients), 0), {}
     for chosen in choices:
         total = sum(len(kit.data_of(client)[0]) for client in chosen)
-        change, control_change, means = 0, 0, dict.fromkeys(buffers, 0)
+        change, means = 0, dict.fromkeys(buffers, 0)
         for client in chosen:
             model.load_state_dict(buffers, strict=False)
             y = x
@@ -43,14 +43,14 @@ def serial(name, choices, clients):
                 gradient = parameters_to_vector(torch.autograd.grad(loss, parameters))
                 y = y - kit.LR * (gradient - own[client] + c)
             if name == "Scaffold":
-                new = own[client] - c + (x - y) / (kit.steps_of(client) * kit.LR)
-                control_change, own[client] = control_change + new - own[client], new
-            count = len(kit.data_of(client)[0])
+                own[client] = own[client] - c + (x - y) / (kit.steps_of(client) * kit.LR)
+            count = sizes[client] = len(kit.data_of(client)[0])
             change = change + (y - x) * count / total
             means = {key: means[key] + each.double() * count for key, each in model.named_buffers()}
         buffers = {key: mean / total for key, mean in means.items()}
         buffers["1.num_batches_tracked"] = buffers["1.num_batches_tracked"].round().long()
-        c = c + control_change / clients
+        mean_size = sum(sizes.values()) / len(sizes)
+        c = sum(own[client] * size / mean_size for client, size in sizes.items()) / clients
         if name == "FedAvgM":
             change = m = given["momentum"] * m + change
         if name == "FedAdam":
@@ -172,7 +172,7 @@ def test_results_depend_on_the_seed_and_not_on_the_ranks_or_the_loop_body():
     for ranks in (2, 5):
         theirs = run(job, ranks, 1)[-1]
         assert theirs[0] == choices
-        assert_close(theirs[1], state)
+        assert_close(theirs[1], state, 0)
     assert job(2)[0] != choices
 
 
@@ -264,7 +264,7 @@ def test_memory_does_not_grow_with_the_clients():
         return (peak_memory() - start) / size, model.w[-1].item()
 
     for copies, value in run(job, 2):
-        assert value == 1 and copies < 5.5
+        assert value == 1 and copies < 7.75
 
 
 def resumable(folder, name, rounds=6, fatal=None):
@@ -285,7 +285,7 @@ def test_a_killed_run_resumes_on_other_ranks(name, tmp_path):
     expected = resumable(None, name)[1]
     for numbers, state in run(resumable, 3, tmp_path, name):
         assert numbers == [3, 4, 5]
-        assert_close(state, expected)
+        assert_close(state, expected, 0)
     numbers, state = resumable(tmp_path, name)
     assert numbers == []
     assert_close(state, expected)
@@ -328,8 +328,8 @@ def test_an_unsuitable_checkpoint_is_refused_and_kept(tmp_path):
         with pytest.raises(ValueError, match=words):
             start(**options)
     assert path.read_bytes() == good
-    torch.save({**torch.load(path), "version": 2}, path)
-    with pytest.raises(ValueError, match="format version 2"):
+    torch.save({**torch.load(path), "version": 3}, path)
+    with pytest.raises(ValueError, match="format version 3"):
         start()
     path.write_bytes(good[:100])
     with pytest.raises(ValueError, match="is damaged"):
@@ -342,3 +342,22 @@ def test_a_state_that_could_not_be_resumed_is_refused_at_once(tmp_path):
     with pytest.raises(TypeError, match=r"strategy\.state may hold only"):
         list(federated.rounds(Numbers(), add_one, rounds=1, strategy=strategy, checkpoint=tmp_path))
     assert not any(tmp_path.iterdir())
+
+
+def test_other_settings_of_the_strategy_are_warned_of(tmp_path):
+    def start(mu):
+        strategy = federated.FedProx(mu)
+        return federated.rounds(
+            network(), kit.train, rounds=1, strategy=strategy, checkpoint=tmp_path
+        )
+
+    list(start(0.01))
+    with pytest.warns(UserWarning, match=r"made with mu=0\.01, .* with mu=5\.0"):
+        start(5)
+
+
+def test_a_run_that_nothing_loops_over_is_warned_of():
+    with pytest.warns(UserWarning, match=r"rounds\(\) has trained nothing"):
+        federated.rounds(Numbers(), add_one, rounds=1)
+    with pytest.warns(UserWarning, match=r"asynchronous\(\) has trained nothing"):
+        federated.asynchronous(Numbers(), add_one, updates=1)

@@ -1,5 +1,6 @@
-"""The file from which `rounds` resumes."""
+"""The files from which `rounds` and `asynchronous` resume."""
 
+import contextlib
 import errno
 import os
 import pickle
@@ -9,14 +10,19 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from torch import Tensor
 
 from instep._support import files
 from instep._support.errors import Error
-from instep.federated._state import State, difference
-from instep.federated._strategies import Strategy
+from instep._support.warn import warn
+from instep.federated._frozen import checksum_of
+from instep.federated._replica import Replica
+from instep.federated._state import difference, overwrite
+from instep.federated._strategies import settings_of
 
 _FORMAT = "instep.federated"
-_VERSION = 1
+_VERSION = 2
+_UNITS = {"rounds": "rounds", "asynchronous": "updates"}
 _NO_COMMENT = bytes(2)  # A zip file ends with its comment's length, and then the comment.
 _DOS_FOLDER = 0x10
 
@@ -24,47 +30,91 @@ _locks: weakref.WeakValueDictionary[Path, files.Lock] = weakref.WeakValueDiction
 
 
 class Checkpoint:
-    """Rank 0's. `settings` are those that a resumed run must share."""
+    """Rank 0's. Call `restore` first.
 
-    def __init__(
-        self, folder: Path, state: State, strategy: Strategy, settings: dict[str, Any]
-    ) -> None:
+    A client's state has a file of its own, which is written only when it changes, and under a new
+    name each time. It counts once the main file names it.
+    """
+
+    def __init__(self, folder: Path, call: str, replica: Replica) -> None:
         files.make_folder(folder)
-        self._path = folder / "rounds.pt"
-        self._state, self._strategy, self._settings = state, strategy, settings
-        self._has_proved_loadable = False
+        self._path, self._client_folder = folder / f"{call}.pt", folder / f"{call}.clients"
+        self._call, self._unit, self._replica = call, _UNITS[call], replica
+        self._clients: dict[int, tuple[str, int]] = {}
+        """Each one's file and its checksum."""
+        self._unsaved: dict[int, tuple[str, int]] = {}
+        self._is_first_save = True
         self._known_end: bytes | None = None
         """Of the file as this run last read or wrote it; the checksum is there."""
-        self._lock = _lock(folder.resolve() / "rounds.lock", self._path)
+        self._lock = _lock(folder.resolve() / f"{call}.lock", self._path)
         files.remove_drafts(self._path)
 
     def close(self) -> None:
         if self._lock:
             self._lock.close()
 
-    def restore(self, rounds: int) -> int:
-        """Sets the model and the strategy's state, and returns the number of finished rounds."""
+    def restore(
+        self, settings: dict[str, Any], strategy: object, goal: int
+    ) -> dict[str, Any] | None:
+        """Sets the model, and returns what was saved. A resumed run must share the `settings`."""
+        self._settings, self._tuning = settings, settings_of(strategy)
         if not os.path.lexists(self._path):  # A link that leads nowhere is no fresh start.
-            return 0
+            return None
         saved = self._read()
+        self._require_same_run(saved, goal)
+        self._require_same_model(saved)
+        for name, theirs in saved["tuning"].items():
+            if (value := self._tuning.get(name)) != theirs:
+                warn(
+                    f"{self._path} has {saved[self._unit]} {self._unit} that were made with "
+                    f"{name}={theirs}, and this run goes on from them with {name}={value}; use "
+                    "another folder to start afresh"
+                )
+        tensors = self._replica.whole.named()
+        for name, values in saved["model"].items():
+            overwrite(tensors[name].detach(), values)
+        self._clients = saved["clients"]
+        return saved
+
+    def _require_same_run(self, saved: dict[str, Any], goal: int) -> None:
         for name, value in self._settings.items():
             if (theirs := saved["settings"].get(name)) != value:
                 raise ValueError(
                     f"{self._path} is of a run with {name}={theirs}, but this one has "
                     f"{name}={value}; use another folder to start afresh"
                 )
-        layout = saved["layout"]
-        if layout != self._state.layout:
-            change = difference(layout, "there", self._state.layout, "here")
+        if (done := saved[self._unit]) > goal:
+            unit = self._unit
+            raise ValueError(f"{self._path} is already {done} {unit} on, but {unit} is {goal}")
+
+    def _require_same_model(self, saved: dict[str, Any]) -> None:
+        whole = self._replica.whole
+        if saved["layout"] != whole.layout:
+            change = difference(saved["layout"], "there", whole.layout, "here")
             raise ValueError(f"{self._path} is of another model: {change}")
-        if saved["rounds"] > rounds:
-            raise ValueError(
-                f"{self._path} is already {saved['rounds']} rounds on, but rounds is {rounds}"
-            )
-        self._state.assign(list(saved["model"].values()))
-        self._strategy.state.clear()
-        self._strategy.state.update(saved["strategy"])
-        return int(saved["rounds"])
+        for name, tensor in whole.named().items():
+            if name not in saved["model"] and checksum_of(tensor) != saved["frozen"][name]:
+                raise ValueError(
+                    f"{self._path} is of a model whose frozen {name!r} had other values; it does "
+                    "not hold the frozen base, so load or seed that as in the first run"
+                )
+
+    def read_client(self, client: int) -> bytes:
+        """Empty if it has no state."""
+        if client not in self._clients:
+            return b""
+        name, checksum = self._clients[client]
+        stored = (path := self._client_folder / name).read_bytes()
+        if files.checksum(stored) != checksum:
+            raise _damaged(path)
+        return stored
+
+    def write_client(self, client: int, stored: bytes) -> None:
+        """For the next `save`."""
+        files.make_folder(self._client_folder)
+        name = f"{client}-{files.unique_name()}.pt"
+        files.create(self._client_folder / name, stored)
+        self._unsaved[client] = name, files.checksum(stored)
 
     def _read(self) -> dict[str, Any]:
         with self._path.open("rb") as file:
@@ -79,52 +129,80 @@ class Checkpoint:
             except MemoryError:
                 raise
             except Exception as error:
-                raise ValueError(
-                    f"{self._path} is damaged, or is no checkpoint; put a copy in its place, or "
-                    "move it away to start afresh"
-                ) from error
+                raise _damaged(self._path) from error
         if isinstance(saved, dict) and saved.get("format") == _FORMAT:
             if isinstance(version := saved.get("version"), int):
                 files.require_version(self._path, version, _VERSION)
-            if _is_complete(saved):
+            if version == 1:  # It shared every tensor, and its strategy's state is laid out so.
+                saved |= {"version": _VERSION, "tuning": {}, "frozen": {}, "clients": {}}
+            if _is_complete(saved, self._unit):
                 return saved
-        raise ValueError(f"{self._path} is no checkpoint of instep.federated.rounds")
+        raise ValueError(f"{self._path} is no checkpoint of instep.federated.{self._call}")
 
-    def save(self, rounds: int) -> None:
+    def save(self, done: int, strategy_state: dict[str, Any]) -> None:
         """A crash at any point leaves the previous checkpoint or the new one."""
-        layout, tensors = self._state.layout, self._state.readable()
         saved = {
             "format": _FORMAT,
             "version": _VERSION,
-            "rounds": rounds,
+            self._unit: done,
             "settings": self._settings,
-            "layout": [tuple(slot) for slot in layout],
-            "model": {slot.name: each.detach() for slot, each in zip(layout, tensors, strict=True)},
-            "strategy": self._strategy.state,
+            "tuning": self._tuning,
+            "layout": [tuple(slot) for slot in self._replica.whole.layout],
+            "model": self._tensors(),
+            "frozen": self._replica.frozen.checksums(),
+            "strategy": strategy_state,
+            "clients": self._clients | self._unsaved,
         }
         with files.draft_beside(self._path) as file:
             _write(saved, file)
-            self._prove_loadable(file)
+            if self._is_first_save:
+                _prove_loadable(file)
             if not files.publish(file, self._path, keep=self._is_anothers):
                 raise files.changed_by_another(self._path)
             self._known_end = _end_of(file)
+        self._remove_outdated()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """The frozen ones too, as long as they at most double the size."""
+        named, frozen = self._replica.whole.named(), self._replica.frozen.originals
+        sizes = {name: tensor.nbytes for name, tensor in named.items()}
+        if 2 * sum(sizes[name] for name in frozen) > sum(sizes.values()):
+            named = {name: tensor for name, tensor in named.items() if name not in frozen}
+        return {name: tensor.detach().cpu().contiguous() for name, tensor in named.items()}
+
+    def _remove_outdated(self) -> None:
+        names = {self._clients[client][0] for client in self._unsaved.keys() & self._clients.keys()}
+        self._clients |= self._unsaved
+        if self._is_first_save:  # A job that ended badly may have left some.
+            for pattern in ("*-*.pt", ".*.part"):
+                names.update(path.name for path in self._client_folder.glob(pattern))
+            names -= {name for name, _ in self._clients.values()}
+        self._unsaved, self._is_first_save = {}, False
+        for name in names:
+            with contextlib.suppress(OSError):
+                (self._client_folder / name).unlink()
 
     def _is_anothers(self, path: Path) -> bool:
         with path.open("rb") as file:
             return _end_of(file) != self._known_end
 
-    def _prove_loadable(self, file: BinaryIO) -> None:
-        """So that a strategy's unsuitable state shows after one round, not after a crash."""
-        if self._has_proved_loadable:
-            return
-        file.seek(0)
-        try:
-            torch.load(file, map_location="meta", weights_only=True, mmap=False)
-        except pickle.UnpicklingError as error:
-            raise TypeError(
-                "strategy.state may hold only tensors, numbers and strings, in lists and dicts"
-            ) from error
-        self._has_proved_loadable = True
+
+def _damaged(path: Path) -> ValueError:
+    return ValueError(
+        f"{path} is damaged, or is no checkpoint; put a copy in its place, or move the checkpoint "
+        "away to start afresh"
+    )
+
+
+def _prove_loadable(file: BinaryIO) -> None:
+    """So that a strategy's unsuitable state shows after one round, not after a crash."""
+    file.seek(0)
+    try:
+        torch.load(file, map_location="meta", weights_only=True, mmap=False)
+    except pickle.UnpicklingError as error:
+        raise TypeError(
+            "strategy.state may hold only tensors, numbers and strings, in lists and dicts"
+        ) from error
 
 
 def _lock(path: Path, checkpoint: Path) -> files.Lock | None:
@@ -173,11 +251,14 @@ def _check_members(file: BinaryIO) -> None:
             raise ValueError(f"{name} does not fit its checksum")
 
 
-def _is_complete(saved: dict[str, Any]) -> bool:
+def _is_complete(saved: dict[str, Any], unit: str) -> bool:
     try:
-        shapes = [tuple(tensor.shape) for tensor in saved["model"].values()]
-        fits = shapes == [shape for _, _, _, shape in saved["layout"]]
-        dicts = isinstance(saved["settings"], dict) and isinstance(saved["strategy"], dict)
-        return fits and dicts and saved["version"] == _VERSION and bool(saved["rounds"] >= 0)
+        shapes = {name: shape for name, _, _, shape in saved["layout"]}
+        fits = all(tensor.shape == shapes[name] for name, tensor in saved["model"].items())
+        covers = shapes.keys() == saved["model"].keys() | saved["frozen"].keys()
+        dicts = all(isinstance(saved[key], dict) for key in ("settings", "tuning", "strategy"))
+        stays_inside = all(Path(name).name == name for name, _ in saved["clients"].values())
+        is_sound = fits and covers and dicts and stays_inside
+        return is_sound and saved["version"] == _VERSION and bool(saved[unit] >= 0)
     except (KeyError, TypeError, ValueError, AttributeError):
         return False

@@ -1,8 +1,8 @@
 """One call of the user's `train`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +12,21 @@ from torch.optim.optimizer import (  # type: ignore[attr-defined]
     register_optimizer_step_pre_hook,
 )
 
-from instep._support import checks
+from instep._support import checks, runtime
+from instep._support.rng import seeded
 from instep._torch.autograd import zero_gradient
-from instep.federated._strategies import Correction
+from instep.federated._replica import Replica
+from instep.federated._strategies import Correction, Strategy
 
 
 class _Corrector:
     """Applies a strategy's correction once before each step of any torch optimiser."""
 
-    def __init__(self, correction: Correction, model: nn.Module) -> None:
+    def __init__(self, correction: Correction, model: nn.Module, local: Collection[str]) -> None:
         self._correction = correction
         self._model = model
-        self._indices: dict[Tensor, int] = {}
+        self._local = local
+        self._indices: dict[Tensor, int | None] = {}
         self._depth = 0  # One optimiser's step may call another's.
         self._by_hand = False
         self.was_used = False
@@ -43,9 +46,13 @@ class _Corrector:
     def _correct(self, parameters: list[Tensor]) -> None:
         if not all(map(self._indices.__contains__, parameters)):
             # Moving a model to another kind of device may give it new parameters.
-            self._indices = {each: index for index, each in enumerate(self._model.parameters())}
+            self._indices = {
+                each: None if name in self._local else index
+                for index, (name, each) in enumerate(self._model.named_parameters())
+            }
         with torch.no_grad():
             for parameter in parameters:
+                self.was_used |= parameter in self._indices and parameter.requires_grad
                 index = self._indices.get(parameter)
                 if index is None or not parameter.requires_grad:
                     continue
@@ -54,7 +61,6 @@ class _Corrector:
                     dense = zero_gradient(parameter)
                     parameter.grad = gradient = dense if gradient is None else dense.add_(gradient)
                 self._correction.correct(index, parameter, gradient)
-                self.was_used = True
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._depth += 1
@@ -85,10 +91,13 @@ class Client:
         id: From 0; the rank, unless the clients are simulated.
         round: From 0. In `asynchronous`, how often this client has trained before.
         seed: For generators other than torch's; made of the run's seed, `round` and `id` alone.
+        state: A dict that the client keeps from turn to turn, on any rank and in checkpoints. It
+            comes back as a copy, with its tensors on the CPU.
     """
 
     def __init__(self, id: int, round: int, seed: int) -> None:
         self.id, self.round, self.seed = id, round, seed
+        self.state: dict[str, Any] = {}
         self._corrector: _Corrector | None = None
 
     def __repr__(self) -> str:
@@ -106,30 +115,119 @@ class Client:
 Train = Callable[[Any, Client], Any]
 
 
+def torch_seeded(seed: int) -> contextlib.AbstractContextManager[None]:
+    return seeded(seed, without=("numpy", "python"))  # `train` has client.seed for those.
+
+
+class Outcome(NamedTuple):
+    """What all ranks may learn of a client's turn. Its update is usable if `weight` is above 0."""
+
+    rank: int
+    weight: float
+    metrics: dict[str, float]
+    touched: list[str]
+    """The frozen parameters that a usable update has changed."""
+    has_new_state: bool = False
+    rejected: bool = False
+    failure: str | None = None
+
+
+class Turn(NamedTuple):
+    outcome: Outcome
+    stored: bytes
+    report: Any = None
+
+
+def mean_metrics(outcomes: Iterable[Outcome]) -> dict[str, float]:
+    """A metric's mean is over the clients that have it."""
+    sums: dict[str, tuple[float, float]] = {}
+    for outcome in outcomes:
+        for name, value in outcome.metrics.items() if outcome.weight > 0 else ():
+            total, weight = sums.get(name, (0, 0))
+            sums[name] = total + outcome.weight * value, weight + outcome.weight
+    return {name: total / weight for name, (total, weight) in sums.items()}
+
+
+def _weight_and_metrics(returned: Any, function: str, id: int) -> tuple[float, dict[str, float]]:
+    is_pair = isinstance(returned, (tuple, list)) and len(returned) == 2
+    weight, metrics = returned if is_pair else (returned, {})
+    source = f"that {function} returns (client {id})"
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"the metrics {source} must be a dict, not {type(metrics).__name__}")
+    return checks.number(f"the weight {source}", weight), {
+        name: checks.real(f"the metric {name!r} {source}", value) for name, value in metrics.items()
+    }
+
+
 class Trainer:
-    """Calls `train` so that no client's gradients or modes reach the next."""
+    """Calls the user's functions as one client after another, while the replica is lent."""
 
-    def __init__(self, model: nn.Module, train: Train) -> None:
-        self._model, self._train = model, checks.function("train", train)
-        self._modes = [(module, module.training) for module in model.modules()]
+    def __init__(
+        self,
+        rank: int,
+        replica: Replica,
+        train: Train,
+        strategy: Strategy,
+        keep_going: bool = False,
+    ) -> None:
+        self._rank, self._replica, self._strategy = rank, replica, strategy
+        self._train, self._keep_going = checks.function("train", train), keep_going
 
-    def run(
-        self, client: Client, parameters: list[Tensor], correction: Correction | None = None
-    ) -> float:
-        """Returns the client's weight."""
-        for module, training in self._modes:
-            if module.training != training:
-                module.training = training
-        for parameter in parameters:
-            parameter.grad = None
-        corrector = client._corrector = _Corrector(correction, self._model) if correction else None
-        with corrector.installed() if corrector else contextlib.nullcontext():
-            returned = self._train(self._model, client)
-        weight = checks.number(f"the weight that train returns (client {client.id})", returned)
+    def train(
+        self,
+        client: Client,
+        stored: bytes,
+        instructions: Any,
+        take: Callable[[list[Tensor], float], None],
+    ) -> Turn:
+        """`take(tensors, weight)` gets a usable update. A bad turn leaves `stored` as it was."""
+        replica = self._replica
+        with replica.visit(stored, training=True) as client.state:
+            try:
+                weight, metrics, correction = self._run(client, instructions)
+                tensors = replica.shared.readable()
+                if replica.has_diverged(tensors):
+                    return Turn(Outcome(self._rank, 0, metrics, [], rejected=True), stored)
+                has_state = stored or client.state or replica.local.names
+                new = replica.store(client.state) if has_state else b""
+            except Exception as error:
+                return Turn(self._failed(error), stored)
+            report = None
+            if weight > 0:
+                take(tensors, weight)
+                report = correction.report() if correction else None
+        touched = replica.touched if weight > 0 else []
+        return Turn(Outcome(self._rank, weight, metrics, touched, new != stored), new, report)
+
+    def _run(
+        self, client: Client, instructions: Any
+    ) -> tuple[float, dict[str, float], Correction | None]:
+        model, local = self._replica.model, self._replica.local.names
+        with torch_seeded(client.seed):
+            correction = self._strategy.correction(list(model.parameters()), instructions)
+            corrector = _Corrector(correction, model, local) if correction else None
+            client._corrector = corrector
+            with corrector.installed() if corrector else contextlib.nullcontext():
+                returned = self._train(model, client)
+        weight, metrics = _weight_and_metrics(returned, "train", client.id)
         if corrector and weight > 0 and not corrector.was_used:
             raise ValueError(
                 f"the strategy had no effect on client {client.id}, because no torch optimiser "
                 "stepped the model; call client.correct_gradients() after each backward pass, "
                 "or return the weight 0 if the client did not train"
             )
-        return weight
+        return weight, metrics, correction
+
+    def evaluate(self, fn: Train, client: Client, stored: bytes) -> Outcome:
+        with self._replica.visit(stored, training=False) as client.state, torch_seeded(client.seed):
+            try:
+                returned = fn(self._replica.model, client)
+                return Outcome(self._rank, *_weight_and_metrics(returned, "fn", client.id), [])
+            except Exception as error:
+                return self._failed(error)
+
+    def _failed(self, error: Exception) -> Outcome:
+        if not self._keep_going:
+            raise error
+        failure = runtime.printable(f"{type(error).__name__}: {error}")
+        return Outcome(self._rank, 0, {}, [], failure=failure)

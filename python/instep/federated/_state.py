@@ -1,7 +1,8 @@
 """A model's parameters and buffers, as the C++ arithmetic sees them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -58,9 +59,8 @@ def _contents(model: nn.Module) -> tuple[list[Slot], list[Tensor]]:
 def _obstacle(tensor: Tensor) -> str | None:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return "has no values yet"
-    if tensor.layout != torch.strided or hasattr(tensor, "device_mesh"):
-        return "is sparse or sharded"
-    return None if tensor.dtype in _TYPES else f"is of {tensor.dtype}"
+    is_whole = tensor.layout == torch.strided and not hasattr(tensor, "device_mesh")
+    return None if is_whole else "is sparse or sharded"
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -71,7 +71,7 @@ def _staged(tensors: list[Tensor]) -> list[Tensor]:
     return [each if _is_plain(each) else each.detach().cpu().contiguous() for each in tensors]
 
 
-def _overwrite(tensor: Tensor, values: Tensor) -> None:
+def overwrite(tensor: Tensor, values: Tensor) -> None:
     for dimension, (extent, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
         if stride == 0 and extent > 1:  # copy_ refuses an expanded tensor.
             tensor, values = tensor.narrow(dimension, 0, 1), values.narrow(dimension, 0, 1)
@@ -79,25 +79,49 @@ def _overwrite(tensor: Tensor, values: Tensor) -> None:
 
 
 class State:
-    """As a vector it is float64, with the parameters first. A tied tensor is in it once."""
+    """As a vector it is float64, with the parameters first. A tied tensor is in it once.
 
-    def __init__(self, model: nn.Module) -> None:
+    With `names` it is only that part of the model. Unless it is `summed`, any dtype will do.
+    """
+
+    def __init__(
+        self, model: nn.Module, names: Collection[str] | None = None, *, summed: bool = True
+    ) -> None:
         self.model = checks.instance("model", model, nn.Module, "a torch.nn.Module")
-        self.layout, tensors = _contents(model)
-        lengths = [each.numel() * (2 if each.is_complex() else 1) for each in tensors]
-        self.parameter_count = sum(slot.kind == "parameter" for slot in self.layout)
-        self.parameter_length = sum(lengths[: self.parameter_count])
-        self.length = sum(lengths)
-        if self.length == 0:
+        self._whole, tensors = _contents(model)
+        if not any(tensor.numel() for tensor in tensors):
             raise ValueError("model has neither parameters nor buffers")
+        self._places = [
+            index for index, slot in enumerate(self._whole) if names is None or slot.name in names
+        ]
+        self.layout = [self._whole[index] for index in self._places]
+        self.names = [slot.name for slot in self.layout]
+        for name, kind, dtype, _ in self.layout:
+            if summed and dtype not in _TYPES:
+                raise TypeError(f"the {kind} {name!r} cannot be averaged: it is of {dtype}")
+        self._lengths = [math.prod(s.shape) * (1 + s.dtype.is_complex) for s in self.layout]
+        self.parameter_count = sum(slot.kind == "parameter" for slot in self.layout)
+        self.parameter_length = sum(self._lengths[: self.parameter_count])
+        self.length = sum(self._lengths)
 
     def tensors(self) -> list[Tensor]:
         """Looked up each time, since a module may replace a buffer instead of writing to it."""
+        if not self._places:
+            return []
         layout, tensors = _contents(self.model)
-        if layout != self.layout:
-            change = difference(self.layout, "at the start", layout, "now")
+        if layout != self._whole:
+            change = difference(self._whole, "at the start", layout, "now")
             raise ValueError(f"the model's architecture has changed: {change}")
-        return tensors
+        return [tensors[index] for index in self._places]
+
+    def named(self) -> dict[str, Tensor]:
+        return dict(zip(self.names, self.tensors(), strict=True))
+
+    def parameter_mask(self, without: Collection[str]) -> Tensor:
+        """For each number of the parameters' vector, whether its tensor is none of those."""
+        kept = torch.tensor([name not in without for name in self.names], device="cpu")
+        lengths = torch.tensor(self._lengths, device="cpu")
+        return kept.repeat_interleave(lengths)[: self.parameter_length]
 
     def readable(self) -> list[Tensor]:
         """The tensors, contiguous and on the CPU."""
@@ -111,7 +135,7 @@ class State:
         yield staged
         for tensor, copy in zip(tensors, staged, strict=True):
             if copy is not tensor:
-                _overwrite(tensor.detach(), copy)
+                overwrite(tensor.detach(), copy)
         torch.autograd.graph.increment_version(tensors)  # Autograd cannot see what C++ wrote.
 
     @contextlib.contextmanager
@@ -133,12 +157,13 @@ class State:
         return vector
 
     def write(self, vector: Tensor) -> None:
-        with self.writable() as tensors:
-            _core.write_flat(vector, tensors)
+        if self.layout:
+            with self.writable() as tensors:
+                _core.write_flat(vector, tensors)
 
     def assign(self, values: Sequence[Tensor]) -> None:
         for tensor, value in zip(self.tensors(), values, strict=True):
-            _overwrite(tensor.detach(), value)
+            overwrite(tensor.detach(), value)
 
     def require_same(self, comm: Communicator, name: str) -> None:
         """Collective."""
@@ -154,8 +179,8 @@ class State:
                 comm.core.broadcast(tensor, 0, f"{name}()")
 
 
-def independent_state(model: nn.Module) -> State:
+def independent_state(model: nn.Module, *, summed: bool = True) -> State:
     """For a model that each rank trains at its own pace."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("model is wrapped in DDP, which ties the ranks together; pass model.module")
-    return State(model)
+    return State(model, summed=summed)

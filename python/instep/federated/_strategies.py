@@ -67,8 +67,15 @@ class Strategy:
             clients: The number of all clients, chosen or not.
         """
 
+    def _collect_weighted(
+        self, reports: dict[int, Any], weights: dict[int, float], clients: int
+    ) -> None:
+        self.collect(reports, clients)
+
     def update(self, parameters: Tensor, mean: Tensor) -> Tensor:
-        """Returns the new global parameters. All three are float64 vectors, without the buffers.
+        """Returns the new global parameters.
+
+        All three are float64 vectors, without buffers and without local or frozen parameters.
 
         Args:
             parameters: The old global parameters, which must stay as they are.
@@ -77,19 +84,23 @@ class Strategy:
         return mean
 
     def __repr__(self) -> str:
-        settings = [
-            f"{name}={value!r}"
-            for name, value in vars(self).items()
-            if not name.startswith("_") and isinstance(value, (int, float, str))
-        ]
+        settings = [f"{name}={value}" for name, value in settings_of(self).items()]
         return f"{type(self).__name__}({', '.join(settings)})"
+
+
+def settings_of(strategy: object) -> dict[str, str]:
+    return {
+        name: repr(value)
+        for name, value in vars(strategy).items()
+        if not name.startswith("_") and isinstance(value, (int, float, str))
+    }
 
 
 class FedAvg(Strategy):
     """The next global model is the clients' weighted mean (McMahan et al., 2017)."""
 
 
-def _beside(parameter: Tensor, tensors: list[Tensor], index: int) -> Tensor:
+def beside(parameter: Tensor, tensors: dict[int, Tensor], index: int) -> Tensor:
     """Follows the parameter, which `train` may have moved to another device."""
     tensors[index] = tensors[index].to(parameter.device)
     return tensors[index]
@@ -97,11 +108,17 @@ def _beside(parameter: Tensor, tensors: list[Tensor], index: int) -> Tensor:
 
 class _Proximal(Correction):
     def __init__(self, parameters: list[Tensor], mu: float) -> None:
-        self._start = [parameter.detach().clone() for parameter in parameters]
+        self._start = {
+            index: each.detach().clone()
+            for index, each in enumerate(parameters)
+            if each.requires_grad
+        }
         self._mu = mu
 
     def correct(self, index: int, parameter: Tensor, gradient: Tensor) -> None:
-        gradient.add_(parameter - _beside(parameter, self._start, index), alpha=self._mu)
+        if index not in self._start:  # `train` has unfrozen it.
+            self._start[index] = parameter.detach().clone()
+        gradient.add_(parameter - beside(parameter, self._start, index), alpha=self._mu)
 
 
 class FedProx(Strategy):
@@ -176,71 +193,3 @@ class FedAdam(Strategy):
         v = self.state["v"].lerp_(change.square_(), 1 - self.beta2)
         scale = torch.sqrt(v, out=mean).add_(self.tau)
         return torch.addcdiv(parameters, m, scale, value=self.lr, out=mean)
-
-
-Controls = list[Tensor]
-
-
-class _Drift(Correction):
-    """The paper's (x - y) / (K * lr) - c + c_i is the mean of the K uncorrected gradients.
-
-    Taking that mean needs no learning rate, and stays right with momentum or Adam.
-    """
-
-    def __init__(
-        self, parameters: list[Tensor], server: Controls | None, own: Controls | None
-    ) -> None:
-        def zeros(like: Tensor) -> Tensor:
-            return torch.zeros_like(like, dtype=torch.promote_types(like.dtype, torch.float32))
-
-        self._sums = [zeros(parameter) for parameter in parameters]
-        self._shifts = [zeros(parameter) for parameter in parameters]
-        self._steps = [0] * len(parameters)
-        for controls, sign in ((server, 1), (own, -1)):
-            for shift, control in zip(self._shifts, controls or (), strict=bool(controls)):
-                shift.add_(control.to(shift.device), alpha=sign)
-
-    def correct(self, index: int, parameter: Tensor, gradient: Tensor) -> None:
-        _beside(parameter, self._sums, index).add_(gradient)
-        self._steps[index] += 1
-        gradient.add_(_beside(parameter, self._shifts, index))
-
-    def report(self) -> Controls:
-        pairs = zip(self._sums, self._steps, strict=True)
-        return [total.div_(max(steps, 1)).cpu() for total, steps in pairs]
-
-
-class Scaffold(Strategy):
-    """Control variates against client drift (Karimireddy et al., 2020, option II).
-
-    Each local gradient gains the server's variate minus the client's. Rank 0 keeps one, the size
-    of the parameters, for each client. `train` needs no change if it uses a torch optimiser; see
-    `Client.correct_gradients`.
-
-    Args:
-        lr: The server's learning rate, above 0: x += lr * change.
-
-    Raises:
-        TypeError, ValueError: An argument is no number, or out of its range.
-    """
-
-    def __init__(self, lr: float = 1.0) -> None:
-        self.lr = checks.number("lr", lr, positive=True)
-
-    def instructions(self, client: int) -> tuple[Controls | None, Controls | None]:
-        return self.state.get("server"), self.state.get("clients", {}).get(client)
-
-    def correction(self, parameters: list[Tensor], instructions: Any) -> Correction:
-        return _Drift(parameters, *instructions)
-
-    def collect(self, reports: dict[int, Any], clients: int) -> None:
-        for client, controls in reports.items():
-            if not self.state:
-                self.state.update(server=[torch.zeros_like(each) for each in controls], clients={})
-            earlier = self.state["clients"].get(client, [0] * len(controls))
-            for server, new, old in zip(self.state["server"], controls, earlier, strict=True):
-                server.add_(new - old, alpha=1 / clients)
-            self.state["clients"][client] = controls
-
-    def update(self, parameters: Tensor, mean: Tensor) -> Tensor:
-        return mean.lerp_(parameters, 1 - self.lr)

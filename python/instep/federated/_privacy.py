@@ -1,0 +1,83 @@
+"""Client-level differential privacy: its settings, its randomness and its budget."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.util
+import os
+
+import torch
+from torch import Tensor
+
+from instep import _core
+from instep._support import checks
+
+_WORD = 8  # Random bytes for each draw, and for each coordinate's noise.
+_DRAW_RANGE = 1 << 53
+_NOISE_CHUNK = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Privacy:
+    """Client-level differential privacy for `rounds` (McMahan et al., 2018).
+
+    Each client is drawn with the probability `fraction`, and all count alike. The sum of their
+    clipped changes gets Gaussian noise, and is divided by the expected number of clients.
+
+    Making one is local. It raises TypeError or ValueError for a bad argument, and ImportError
+    without the extra `instep[privacy]`.
+
+    Attributes:
+        clip: The largest Euclidean norm of a client's change; above 0.
+        noise: The noise's standard deviation is noise * clip. With 0, epsilon is infinite.
+        delta: That of the (epsilon, delta) guarantee; between 0 and 1.
+        seed: Makes draws and noise repeat, for experiments: whoever knows it can remove the noise.
+            By default they come from the system's entropy.
+        accountant: "rdp", or "pld" for a tighter epsilon that takes longer to compute.
+    """
+
+    clip: float
+    noise: float
+    delta: float
+    seed: int | None = dataclasses.field(default=None, repr=False)
+    accountant: str = "rdp"
+
+    def __post_init__(self) -> None:
+        plain = {
+            "clip": checks.number("clip", self.clip, positive=True),
+            "noise": checks.number("noise", self.noise),
+            "delta": checks.decay("delta", checks.number("delta", self.delta, positive=True)),
+            "seed": None if self.seed is None else checks.integer("seed", self.seed),
+            "accountant": checks.choice("accountant", self.accountant, ("rdp", "pld")),
+        }
+        vars(self).update(plain)
+        if importlib.util.find_spec("dp_accounting") is None:
+            raise ImportError("Privacy needs dp-accounting: pip install 'instep[privacy]'")
+
+
+def _random_bytes(privacy: Privacy, count: int, *purpose: int | str) -> bytes:
+    """torch's generator will not do: its seeds have 32 bits, and its stream can be predicted."""
+    if privacy.seed is None:
+        return os.urandom(count)
+    return hashlib.shake_128(repr((privacy.seed, *purpose)).encode()).digest(count)
+
+
+def draw(privacy: Privacy, round: int, clients: int, fraction: float) -> list[int]:
+    random = bytearray(_random_bytes(privacy, _WORD * clients, round, "draw"))
+    numbers = torch.frombuffer(random, dtype=torch.int64) & _DRAW_RANGE - 1
+    return (numbers < int(fraction * _DRAW_RANGE)).nonzero().flatten().tolist()
+
+
+def add_noise(privacy: Privacy, round: int, vector: Tensor) -> None:
+    for index, part in enumerate(vector.split(_NOISE_CHUNK)):
+        random = _random_bytes(privacy, _WORD * (len(part) + 1), round, "noise", index)
+        _core.add_noise(part, random, privacy.noise * privacy.clip)
+
+
+@functools.lru_cache(16)
+def epsilon(accountant: str, noise: float, delta: float, fraction: float, rounds: int) -> float:
+    import dp_accounting as dp
+
+    ledger = dp.rdp.RdpAccountant() if accountant == "rdp" else dp.pld.PLDAccountant()
+    ledger.compose(dp.PoissonSampledDpEvent(fraction, dp.GaussianDpEvent(noise)), rounds)
+    return float(ledger.get_epsilon(delta))

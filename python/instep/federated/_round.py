@@ -1,0 +1,65 @@
+"""What `rounds` yields."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from instep.federated._client import Train
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    """A finished round, as `rounds` yields it; the same on all ranks.
+
+    Attributes:
+        number: From 0.
+        clients: The ids of all that were chosen, sorted.
+        rejected: Those of them that were left out for NaN or infinity.
+        weight: The sum of the usable clients' weights.
+        metrics: Of each metric that `train` returned, the weighted mean over the usable clients.
+        failed: With `keep_going`, the error's text for each client whose `train` raised.
+    """
+
+    number: int
+    clients: list[int]
+    rejected: list[int]
+    weight: float
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    failed: dict[int, str] = dataclasses.field(default_factory=dict)
+
+    def _bind(
+        self, evaluate: Callable[[Train], dict[str, float]], epsilon: Callable[[], float] | None
+    ) -> "Round":
+        """These are no fields, so that a Round compares and converts as plain data."""
+        vars(self).update(_evaluate=evaluate, _epsilon=epsilon)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_evaluate": None}
+
+    @property
+    def epsilon(self) -> float | None:
+        """The privacy budget spent so far, or None without `privacy`. Local; computed when read."""
+        compute = vars(self).get("_epsilon")
+        return compute() if compute else None
+
+    def evaluate(self, fn: Train) -> dict[str, float]:
+        """Runs `fn` on all clients, chosen or not. Collective; before the next round starts.
+
+        Args:
+            fn: `fn(model, client)` returns a weight and a dict of metrics. `model` is the global
+                one, in eval mode, with the client's local tensors. What `fn` does to it or to
+                `client.state` is discarded.
+
+        Returns:
+            Each metric's weighted mean.
+
+        Raises:
+            TypeError, ValueError: `fn` or its result is bad, or the run has gone on.
+            instep.RemoteError: `fn` raised on another rank. With `keep_going` that client is left
+                out instead, with a warning.
+        """
+        evaluate: Callable[[Train], dict[str, float]] | None = vars(self).get("_evaluate")
+        if evaluate is None:
+            raise ValueError("only the Round that rounds() yielded can evaluate, and no copy of it")
+        return evaluate(fn)

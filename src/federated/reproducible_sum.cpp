@@ -1,0 +1,82 @@
+#include "federated/reproducible_sum.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+namespace instep::detail {
+namespace {
+
+constexpr std::size_t levels_per_call = 1U << 20U;
+constexpr int widest_bin = 51;       // A rounder must stay in its binade when a part is added.
+constexpr int narrowest_bin = 10;    // So that a byte can number the bins.
+constexpr int highest_place = 2040;  // Above the least double's; a rounder there is still finite.
+
+}  // namespace
+
+ReproducibleSum::ReproducibleSum(std::span<double> room)
+    : high_(room.first(room.size() / 2)),
+      low_(room.subspan(high_.size(), high_.size())),
+      levels_(high_.size()),
+      highest_(std::min(high_.size(), levels_per_call)) {}
+
+void ReproducibleSum::reset(std::size_t terms) {
+  // A part is at most half a unit of the next bin, and all of them must fit into 53 bits.
+  const int width =
+      std::clamp(std::countl_zero(std::uint64_t{terms}) - 10, narrowest_bin, widest_bin);
+  for (int bin = 0; bin * width <= highest_place; ++bin) {
+    rounders_[static_cast<std::size_t>(bin)] = std::ldexp(1.5, (bin * width) - 1022);
+  }
+  for (int exponent = 0; Level& level : level_of_exponent_) {
+    // The first bin in which a number of this biased exponent rounds to zero.
+    const int above = (exponent++ + 52 + width) / width;
+    level = (above - 1) * width <= highest_place ? static_cast<Level>(above - 2) : infinite;
+  }
+  std::ranges::fill(high_, 0.0);
+  std::ranges::fill(low_, 0.0);
+  std::ranges::fill(levels_, Level{0});
+}
+
+void ReproducibleSum::raise(std::size_t element, Level level) {
+  if (level <= levels_[element]) return;
+  low_[element] = level == levels_[element] + 1 ? high_[element] : 0;
+  high_[element] = 0;
+  levels_[element] = level;
+}
+
+void ReproducibleSum::add(std::size_t first, std::span<const double> values, double weight) {
+  if (first + values.size() > high_.size()) throw std::invalid_argument("a term is too long");
+  for (std::size_t element = first; const double value : values) {
+    const double term = weight * value;
+    const Level needed = level_of_exponent_[(std::bit_cast<std::uint64_t>(term) >> 52U) & 0x7FFU];
+    raise(element, needed);
+    if (const std::size_t level = levels_[element]; level != infinite) {
+      const double upper = (term + rounders_[level + 1]) - rounders_[level + 1];
+      high_[element] += upper;
+      low_[element] += ((term - upper) + rounders_[level]) - rounders_[level];
+    } else if (needed == infinite) {
+      high_[element] += term * std::numeric_limits<double>::infinity();
+    }
+    ++element;
+  }
+}
+
+void ReproducibleSum::add(flat::Tensors tensors, double weight) {
+  flat::for_each_tile(
+      tensors, [&](std::size_t first, std::span<double> values) { add(first, values, weight); });
+}
+
+void ReproducibleSum::finish(Group& group, const CallOptions& options) {
+  for (std::size_t first = 0; first < levels_.size(); first += highest_.size()) {
+    const std::span batch(highest_.data(), std::min(highest_.size(), levels_.size() - first));
+    std::copy_n(&levels_[first], batch.size(), batch.begin());
+    group.all_reduce(batch, Op::max, options);
+    for (std::size_t i = 0; i < batch.size(); ++i) raise(first + i, batch[i]);
+  }
+  group.reduce(std::span(high_.data(), 2 * high_.size()), Op::sum, 0, options);
+  if (group.rank() != 0) return;
+  for (std::size_t i = 0; i < high_.size(); ++i) high_[i] += low_[i];
+}
+
+}  // namespace instep::detail
