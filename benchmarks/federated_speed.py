@@ -1,7 +1,8 @@
-"""FedAvg with 1,000 clients, 10 a round: instep, a serial loop and Flower, with the same `train`.
+"""FedAvg with 1,000 clients, 10 a round: instep, a serial loop, Flower and pfl.
 
-    python benchmarks/federated_speed.py [--flower PYTHON_WITH_FLWR_SIMULATION]
+    python benchmarks/federated_speed.py [--flower PYTHON_WITH_FLWR_SIMULATION] [--pfl]
 
+For --pfl, `pip install --ignore-requires-python pfl==0.6.0` beside instep.
 Each process has one thread. Start-up and loading the data are not timed for any of them.
 """
 
@@ -9,8 +10,10 @@ import argparse
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +25,9 @@ from instep._cli.bench.timing import Table, duration, interleaved, require
 Result = tuple[float, float]  # Seconds and test accuracy.
 
 
-def with_instep(options: argparse.Namespace) -> tuple[nn.Module, list[list[int]]]:
+def with_instep(
+    options: argparse.Namespace, privacy: instep.federated.Privacy | None = None
+) -> tuple[nn.Module, list[list[int]]]:
     model = task.new_model()
     rounds = instep.federated.rounds(
         model,
@@ -30,6 +35,7 @@ def with_instep(options: argparse.Namespace) -> tuple[nn.Module, list[list[int]]
         rounds=options.rounds,
         clients=task.CLIENTS,
         fraction=task.PER_ROUND / task.CLIENTS,
+        privacy=privacy,
         progress=False,
     )
     return model, [round.clients for round in rounds]
@@ -68,6 +74,31 @@ def against_the_serial_loop(options: argparse.Namespace) -> dict[str, Result]:
     return {name: (seconds[name], accuracy) for name, accuracy in accuracies.items()}
 
 
+def result_of(command: list[Any], settings: dict[str, str], result: Path) -> Any:
+    """Of a program that writes it to the file `result`."""
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **settings}
+    done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
+    if not result.exists():
+        raise SystemExit(f"a contender failed:\n{done.stderr[-4000:]}")
+    return json.loads(result.read_text())
+
+
+def against_pfl(options: argparse.Namespace) -> dict[str, Result]:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", options.ranks]
+    meeting = [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        script, result = Path(__file__).with_name("federated_pfl.py"), Path(folder, "result.json")
+        command = [*launcher, *meeting, script, result, json.dumps(vars(options))]
+        return result_of(command, {"GLOO_SOCKET_IFNAME": "lo"}, result)
+
+
 def with_flower(options: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory() as home:
         # Without this file Ray asks cloud metadata servers where it is, even with its reports off.
@@ -75,7 +106,6 @@ def with_flower(options: argparse.Namespace) -> Result:
         settings = {
             "HOME": home,
             "RAY_TMPDIR": home,
-            "OMP_NUM_THREADS": "1",
             "FLWR_TELEMETRY_ENABLED": "0",
             "FLWR_DISABLE_UPDATE_CHECK": "1",
             "RAY_USAGE_STATS_ENABLED": "0",
@@ -83,21 +113,26 @@ def with_flower(options: argparse.Namespace) -> Result:
         }
         script, result = Path(__file__).with_name("federated_flower.py"), Path(home, "result.json")
         arguments = [result, options.data, options.rounds, options.epochs, options.ranks]
-        done = subprocess.run(
-            [options.flower, script, *map(str, arguments)],
-            env={**os.environ, **settings},
-            capture_output=True,
-            text=True,
-        )
-        if not result.exists():
-            raise SystemExit(f"Flower failed:\n{done.stderr[-4000:]}")
-        seconds, accuracy = json.loads(result.read_text())
+        seconds, accuracy = result_of([options.flower, script, *arguments], settings, result)
     return seconds, accuracy
+
+
+def show(results: dict[str, Result], options: argparse.Namespace) -> None:
+    """instep's is the first."""
+    own_seconds, own_accuracy = next(iter(results.values()))
+    rows = []
+    for name, (seconds, accuracy) in results.items():
+        # The others choose other clients, so only the accuracy compares.
+        require(abs(accuracy - own_accuracy) < 3, f"{name} has an accuracy of {accuracy:.1f}%")
+        rows.append([name, duration(seconds), f"{seconds / own_seconds:.2f}", f"{accuracy:.1f}%"])
+    title = f"{options.rounds} rounds of {task.PER_ROUND} clients, {options.epochs} local epochs"
+    print(Table(title, ["", "time", "over instep's", "accuracy"], rows))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--flower", help="a Python that has flwr[simulation] and torch")
+    parser.add_argument("--pfl", action="store_true", help="also pfl, with and without privacy")
     parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=100)
@@ -106,17 +141,13 @@ def main() -> None:
     options = parser.parse_args()
 
     results = instep.spawn(against_the_serial_loop, options.ranks, options)[0]
-    own_seconds, own_accuracy = next(iter(results.values()))
     if options.flower:
-        results["Flower's simulation"] = _, accuracy = with_flower(options)
-        # It chooses other clients, so only the accuracy compares.
-        require(abs(accuracy - own_accuracy) < 3, f"Flower's accuracy of {accuracy:.1f}%")
-    rows = [
-        [name, duration(seconds), f"{seconds / own_seconds:.2f}", f"{accuracy:.1f}%"]
-        for name, (seconds, accuracy) in results.items()
-    ]
-    title = f"{options.rounds} rounds of {task.PER_ROUND} clients, {options.epochs} local epochs"
-    print(Table(title, ["", "time", "over instep's", "accuracy"], rows))
+        results["Flower's simulation"] = with_flower(options)
+    show(results, options)
+    if options.pfl:
+        results = against_pfl(options)
+        for suffix in ("", ", private"):
+            show({name + suffix: results[name + suffix] for name in ("instep", "pfl")}, options)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from example_data import fashion_mnist
 
-CLIENTS, PER_ROUND, BATCH = 1000, 10, 10
+CLIENTS, PER_ROUND, BATCH, LEARNING_RATE = 1000, 10, 10, 0.03
 
 load = functools.cache(fashion_mnist)
 
@@ -22,9 +22,13 @@ def new_model() -> nn.Module:
     return model
 
 
+def data_of(client: int, data: str) -> tuple[torch.Tensor, ...]:
+    return tuple(whole[client::CLIENTS].contiguous() for whole in load(data)[:2])
+
+
 def train(model: nn.Module, client: int, data: str, epochs: int) -> int:
-    x, y = (whole[client::CLIENTS].contiguous() for whole in load(data)[:2])
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.03)
+    x, y = data_of(client, data)
+    optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
     for _ in range(epochs):
         for inputs, labels in zip(x.split(BATCH), y.split(BATCH), strict=True):
             optimizer.zero_grad()

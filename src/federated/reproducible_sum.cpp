@@ -13,6 +13,14 @@ constexpr int widest_bin = 51;       // A rounder must stay in its binade when a
 constexpr int narrowest_bin = 10;    // So that a byte can number the bins.
 constexpr int highest_place = 2040;  // Above the least double's; a rounder there is still finite.
 
+/// Moves an element's two bins up to `needed`, if they are below it.
+inline void raise_level(double& high, double& low, std::uint8_t& level, std::uint8_t needed) {
+  if (needed <= level) return;
+  low = needed == level + 1 ? high : 0;
+  high = 0;
+  level = needed;
+}
+
 }  // namespace
 
 ReproducibleSum::ReproducibleSum(std::span<double> room)
@@ -38,27 +46,23 @@ void ReproducibleSum::reset(std::size_t terms) {
   std::ranges::fill(levels_, Level{0});
 }
 
-void ReproducibleSum::raise(std::size_t element, Level level) {
-  if (level <= levels_[element]) return;
-  low_[element] = level == levels_[element] + 1 ? high_[element] : 0;
-  high_[element] = 0;
-  levels_[element] = level;
-}
-
 void ReproducibleSum::add(std::size_t first, std::span<const double> values, double weight) {
   if (first + values.size() > high_.size()) throw std::invalid_argument("a term is too long");
-  for (std::size_t element = first; const double value : values) {
-    const double term = weight * value;
+  const std::span<double> high = high_.subspan(first);
+  const std::span<double> low = low_.subspan(first);
+  const std::span<Level> levels = std::span(levels_).subspan(first);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const double term = weight * values[i];
     const Level needed = level_of_exponent_[(std::bit_cast<std::uint64_t>(term) >> 52U) & 0x7FFU];
-    raise(element, needed);
-    if (const std::size_t level = levels_[element]; level != infinite) {
+    raise_level(high[i], low[i], levels[i], needed);
+    if (const std::size_t level = levels[i]; level != infinite) [[likely]] {
       const double upper = (term + rounders_[level + 1]) - rounders_[level + 1];
-      high_[element] += upper;
-      low_[element] += ((term - upper) + rounders_[level]) - rounders_[level];
+      const double lower = ((term - upper) + rounders_[level]) - rounders_[level];
+      high[i] += upper;
+      low[i] += lower;
     } else if (needed == infinite) {
-      high_[element] += term * std::numeric_limits<double>::infinity();
+      high[i] += term * std::numeric_limits<double>::infinity();
     }
-    ++element;
   }
 }
 
@@ -72,7 +76,9 @@ void ReproducibleSum::finish(Group& group, const CallOptions& options) {
     const std::span batch(highest_.data(), std::min(highest_.size(), levels_.size() - first));
     std::copy_n(&levels_[first], batch.size(), batch.begin());
     group.all_reduce(batch, Op::max, options);
-    for (std::size_t i = 0; i < batch.size(); ++i) raise(first + i, batch[i]);
+    for (std::size_t i = 0; i < batch.size(); ++i) {
+      raise_level(high_[first + i], low_[first + i], levels_[first + i], batch[i]);
+    }
   }
   group.reduce(std::span(high_.data(), 2 * high_.size()), Op::sum, 0, options);
   if (group.rank() != 0) return;

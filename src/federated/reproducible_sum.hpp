@@ -33,8 +33,6 @@ class ReproducibleSum {
   using Level = std::uint8_t;  ///< An element at level L keeps the bins L and L + 1.
   static constexpr Level infinite = 255;
 
-  void raise(std::size_t element, Level level);
-
   std::span<double> high_;
   std::span<double> low_;
   std::vector<Level> levels_;

@@ -118,10 +118,6 @@ class Runner:
             while thawed := (yield from self._serve_and_train(bar)):
                 with comm.agree(NAME):  # The vectors' length changes, so a new server starts.
                     self._replica.thaw(thawed)
-            if self._server:
-                self._server.warn_of_slow_clients(comm.size, self.lost)
-                if self.lost:
-                    warn(f"{_LABEL} went on without the dead ranks {self.lost}")
 
     def _serve_and_train(self, bar: Progress) -> Generator[Update, None, set[str]]:
         comm = self._comm
@@ -217,6 +213,10 @@ class Runner:
                 "the run cannot go on: every client's latest update had the weight 0, or NaN or "
                 "infinity. The model is the last good one."
             )
+        if self._server and not ending.thawed:
+            self._server.warn_of_slow_clients(self._comm.size, self.lost)
+            if self.lost:
+                warn(f"{_LABEL} went on without the dead ranks {self.lost}")
         return ending.thawed
 
     def _release_ranks(self, keeper: _core.ModelServer, tag: int) -> _Ending:

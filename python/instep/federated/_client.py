@@ -13,7 +13,6 @@ from torch.optim.optimizer import (  # type: ignore[attr-defined]
 )
 
 from instep._support import checks, runtime
-from instep._support.rng import seeded
 from instep._torch.autograd import zero_gradient
 from instep.federated._replica import Replica
 from instep.federated._strategies import Correction, Strategy
@@ -115,10 +114,6 @@ class Client:
 Train = Callable[[Any, Client], Any]
 
 
-def torch_seeded(seed: int) -> contextlib.AbstractContextManager[None]:
-    return seeded(seed, without=("numpy", "python"))  # `train` has client.seed for those.
-
-
 class Outcome(NamedTuple):
     """What all ranks may learn of a client's turn. Its update is usable if `weight` is above 0."""
 
@@ -182,7 +177,7 @@ class Trainer:
     ) -> Turn:
         """`take(tensors, weight)` gets a usable update. A bad turn leaves `stored` as it was."""
         replica = self._replica
-        with replica.visit(stored, training=True) as client.state:
+        with replica.visit(stored, client.seed, training=True) as client.state:
             try:
                 weight, metrics, correction = self._run(client, instructions)
                 tensors = replica.shared.readable()
@@ -203,12 +198,10 @@ class Trainer:
         self, client: Client, instructions: Any
     ) -> tuple[float, dict[str, float], Correction | None]:
         model, local = self._replica.model, self._replica.local.names
-        with torch_seeded(client.seed):
-            correction = self._strategy.correction(list(model.parameters()), instructions)
-            corrector = _Corrector(correction, model, local) if correction else None
-            client._corrector = corrector
-            with corrector.installed() if corrector else contextlib.nullcontext():
-                returned = self._train(model, client)
+        correction = self._strategy.correction(list(model.parameters()), instructions)
+        corrector = client._corrector = _Corrector(correction, model, local) if correction else None
+        with corrector.installed() if corrector else contextlib.nullcontext():
+            returned = self._train(model, client)
         weight, metrics = _weight_and_metrics(returned, "train", client.id)
         if corrector and weight > 0 and not corrector.was_used:
             raise ValueError(
@@ -219,7 +212,7 @@ class Trainer:
         return weight, metrics, correction
 
     def evaluate(self, fn: Train, client: Client, stored: bytes) -> Outcome:
-        with self._replica.visit(stored, training=False) as client.state, torch_seeded(client.seed):
+        with self._replica.visit(stored, client.seed, training=False) as client.state:
             try:
                 returned = fn(self._replica.model, client)
                 return Outcome(self._rank, *_weight_and_metrics(returned, "fn", client.id), [])

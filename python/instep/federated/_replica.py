@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._support import checks
+from instep._support import checks, rng
 from instep.federated._frozen import Frozen
 from instep.federated._snapshot import Snapshot
 from instep.federated._state import State, independent_state
+
+UNSEEDED: tuple[rng.Kind, ...] = ("numpy", "python")  # `train` has client.seed for those.
 
 
 def _matching(model: nn.Module, patterns: str | Iterable[str]) -> set[str]:
@@ -89,19 +91,21 @@ class Replica:
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
-        """Around any number of visits. Afterwards the model is the global one."""
+        """Around visits. Then the model is the global one, and torch's generators are put back."""
         self.model.zero_grad()
         self.frozen.restore(self.frozen.changed())
         self._snapshot = Snapshot(self.model)
         try:
-            yield
+            with rng.kept(without=UNSEEDED):
+                yield
         finally:
             del self._snapshot
             self.show_global()
 
     @contextlib.contextmanager
-    def visit(self, stored: bytes, *, training: bool) -> Iterator[dict[str, Any]]:
+    def visit(self, stored: bytes, seed: int, *, training: bool) -> Iterator[dict[str, Any]]:
         """Makes the model that of the client who `stored` this, and yields its state."""
+        rng.seed_all(seed, without=UNSEEDED)
         self.show_global()
         state = {}
         if stored:
@@ -118,8 +122,10 @@ class Replica:
             self.frozen.restore(self.touched)
 
     def has_diverged(self, shared: list[Tensor]) -> bool:
-        parts = (shared, self.current), (self.local.readable(), self._first_local)
-        return any(_core.find_diverged(*part) is not None for part in parts)
+        if _core.find_diverged(shared, self.current) is not None:
+            return True
+        local = self.local.readable()
+        return bool(local) and _core.find_diverged(local, self._first_local) is not None
 
     def store(self, state: dict[str, Any]) -> bytes:
         """During a visit."""

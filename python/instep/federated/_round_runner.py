@@ -13,14 +13,14 @@ from instep import _core
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._support import checks
-from instep._support.rng import derive_seed
+from instep._support.rng import derive_seed, seeded
 from instep._support.warn import warn
 from instep.federated import _privacy
 from instep.federated._aggregation import PrivateMean, RobustMean, WeightedMean
 from instep.federated._checkpoint import Checkpoint
-from instep.federated._client import Client, Outcome, Train, Trainer, mean_metrics, torch_seeded
+from instep.federated._client import Client, Outcome, Train, Trainer, mean_metrics
 from instep.federated._plan import Plan
-from instep.federated._replica import Replica
+from instep.federated._replica import UNSEEDED, Replica
 from instep.federated._robust import Krum, Median, TrimmedMean
 from instep.federated._roster import Roster
 from instep.federated._round import Round
@@ -219,7 +219,7 @@ class Runner:
     ) -> None:
         shared, current, strategy = self._replica.shared, self._replica.current, self._plan.strategy
         length = shared.parameter_length
-        with torch_seeded(derive_seed(self._plan.seed, number, "server")):
+        with seeded(derive_seed(self._plan.seed, number, "server"), without=UNSEEDED):
             strategy._collect_weighted(reports, weights, self._plan.clients)
             new = strategy.update(current[:length], mean[:length])
         if not isinstance(new, Tensor) or new.shape != (length,):
