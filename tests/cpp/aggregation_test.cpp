@@ -42,7 +42,7 @@ std::vector<double> sum_on(int ranks, const Vectors& terms) {
     }
     sum.finish(group, {});
     room.resize(terms[0].size());
-    if (group.rank() == 0) result = room;
+    if (group.rank() == 0) result = std::move(room);
   });
   return result;
 }
@@ -109,7 +109,7 @@ Statistics statistics_on(int ranks, Vectors models) {
     }
     Statistics own{std::vector<double>(cohort.length), detail::krum_scores(group, cohort, 3, {})};
     detail::trimmed_mean(group, cohort, (models.size() - 1) / 2, own.median, {});
-    if (group.rank() == 0) result = own;
+    if (group.rank() == 0) result = std::move(own);
   });
   return result;
 }

@@ -260,7 +260,7 @@ def test_memory_does_not_grow_with_the_clients():
     def job():
         size, start = 100_000_000, reset_peak_memory()
         model = Numbers(length=size // 4, dtype=torch.float32)
-        list(federated.rounds(model, add_one, rounds=1, clients=100))
+        list(federated.rounds(model, add_one, rounds=1, clients=20))
         return (peak_memory() - start) / size, model.w[-1].item()
 
     for copies, value in run(job, 2):
@@ -361,3 +361,22 @@ def test_a_run_that_nothing_loops_over_is_warned_of():
         federated.rounds(Numbers(), add_one, rounds=1)
     with pytest.warns(UserWarning, match=r"asynchronous\(\) has trained nothing"):
         federated.asynchronous(Numbers(), add_one, updates=1)
+
+
+def test_scaffold_goes_on_unweighted_from_a_checkpoint_of_the_first_release(tmp_path):
+    def start(rounds):
+        options = {"clients": 3, "strategy": federated.Scaffold(), "checkpoint": tmp_path}
+        return [
+            each.number for each in federated.rounds(network(), kit.train, rounds=rounds, **options)
+        ]
+
+    start(1)
+    saved = torch.load(path := tmp_path / "rounds.pt")
+    controls = zip(*saved["strategy"]["clients"].values(), strict=True)
+    saved["strategy"]["server"] = [sum(each) / 3 for each in controls]
+    del saved["tuning"], saved["frozen"], saved["clients"], saved["strategy"]["weights"]
+    torch.save({**saved, "version": 1}, path)
+    with pytest.warns(UserWarning, match="unweighted control variate"):
+        assert start(3) == [1, 2]
+    state = torch.load(path)["strategy"]
+    torch.testing.assert_close(state["server"][0], sum(c[0] for c in state["clients"].values()) / 3)

@@ -7,14 +7,10 @@ from torch import Tensor
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._comm.shared import Pool
 from instep._support.warn import warn
 from instep.federated._privacy import Privacy, add_noise
 from instep.federated._replica import Replica
 from instep.federated._robust import Krum, Median, TrimmedMean
-
-# The root maps every rank's shared sum whole, and each would count as its resident memory.
-_LONGEST_SHARED = 4 << 20
 
 
 class WeightedMean:
@@ -24,12 +20,8 @@ class WeightedMean:
 
     def __init__(self, comm: Communicator, replica: Replica) -> None:
         self._comm, self._replica = comm, replica
-        length = replica.shared.length
-        if length > _LONGEST_SHARED:
-            room = torch.empty(2 * length, dtype=torch.float64, device="cpu")
-        else:
-            room = Pool().empty(2 * length, torch.float64, torch.device("cpu"))
-        self._sum, self._result = _core.ReproducibleSum(room), room[:length]
+        room = replica.shared.pooled(copies=2)
+        self._sum, self._result = _core.ReproducibleSum(room), room[: replica.shared.length]
 
     def reset(self, clients: int) -> None:
         self._sum.reset(clients)

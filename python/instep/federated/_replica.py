@@ -73,17 +73,19 @@ class Replica:
         self.shared.copy_from_root(comm, call)
         self.local.copy_from_root(comm, call)
         with comm.agree(call):
-            self.current, self._first_local = self.shared.read(), self.local.read()
+            self.shared.read(self.current)
+            self._first_local = self.local.read()
 
     def _find_shared(self) -> None:
         apart = {*self.local.names, *self.frozen.originals}
         self.shared = State(self.model, set(self.whole.names) - apart)
+        self.current = self.shared.pooled()
 
     def thaw(self, names: Collection[str]) -> None:
         """Shares these frozen parameters from now on. The model must be the global one."""
         self.frozen.release(names)
         self._find_shared()
-        self.current = self.shared.read()
+        self.shared.read(self.current)
 
     def show_global(self) -> None:
         self.shared.write(self.current)
@@ -113,7 +115,8 @@ class Replica:
             state = kept["state"]
             self.local.assign([kept["local"][name] for name in self.local.names])
         for module, mode in self._modes:
-            vars(module)["training"] = training and mode
+            if module.training != (training and mode):
+                module.training = training and mode
         try:
             yield state
         finally:

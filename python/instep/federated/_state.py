@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from instep import _core
 from instep._comm.communicator import Communicator
+from instep._comm.shared import Pool
 from instep._support import checks
 
 _TYPES = {
@@ -18,6 +19,8 @@ _TYPES = {
     *(torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
 }
+# The root maps every rank's shared sum whole, and each would count as its resident memory.
+_LONGEST_SHARED = 4 << 20
 
 
 class Slot(NamedTuple):
@@ -150,6 +153,12 @@ class State:
 
     def empty(self) -> Tensor:
         return torch.empty(self.length, dtype=torch.float64, device="cpu")
+
+    def pooled(self, copies: int = 1) -> Tensor:
+        """An empty vector that collectives use in place, unless it is very long."""
+        if self.length > _LONGEST_SHARED:
+            return torch.empty(copies * self.length, dtype=torch.float64, device="cpu")
+        return Pool().empty(copies * self.length, torch.float64, torch.device("cpu"))
 
     def read(self, into: Tensor | None = None) -> Tensor:
         vector = self.empty() if into is None else into
