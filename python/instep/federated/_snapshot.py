@@ -60,8 +60,8 @@ class Snapshot:
         for tensor, values, version in self._plain:
             if version_of(tensor) != version:
                 tensor.detach().copy_(values)
-        for slot, tensor in zip(self._slots, present, strict=True):
-            slot.restore(tensor)
+        for slot, occupant in zip(self._slots, present, strict=True):
+            slot.restore(occupant)
 
 
 class _Slot:
