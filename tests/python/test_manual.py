@@ -19,6 +19,7 @@ JOBS = [
     "one-loss",
     "active-learning",
     "federated-learning",
+    "federated-clients",
     "shared-buffers",
 ]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

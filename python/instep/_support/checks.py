@@ -62,7 +62,7 @@ def _real(name: str, wanted: str, value: Any) -> float:
 
 
 def real(name: str, value: Any) -> float:
-    """Any number, also NaN."""
+    """Any number, NaN and infinity too; a tensor or array of one element will do."""
     return _real(name, "a number", value)
 
 

@@ -1,6 +1,7 @@
 """What instep needs of autograd's graph and engine."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,3 +34,13 @@ def leaves_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
                 nodes += [earlier for earlier, _ in node.next_functions]
                 if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
                     yield node.variable
+
+
+def version_of(tensor: Tensor) -> int:
+    """Grows with each write in place, except through `.data` or to an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def hooks_of(tensor: Tensor) -> tuple[dict[int, Any] | None, ...]:
+    """The tensor's own tables of hooks; None for one that is yet to be made."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
