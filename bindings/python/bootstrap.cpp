@@ -20,6 +20,12 @@ Shared share(py::object object) {
           }};
 }
 
+/// torch adds a C++ backtrace.
+std::string first_line_of(const py::error_already_set& error) {
+  const auto text = py::str(error.value()).cast<std::string>();
+  return text.substr(0, text.find('\n'));
+}
+
 /// An object with `set(key, bytes)`, and `get(key)` that returns None for a key not yet set.
 class PythonStore final : public detail::Store {
  public:
@@ -39,8 +45,7 @@ class PythonStore final : public detail::Store {
     try {
       return store_->attr(method)(arguments...);
     } catch (const py::error_already_set& error) {
-      const auto text = py::str(error.value()).cast<std::string>();
-      throw detail::StoreError(text.substr(0, text.find('\n')));  // torch adds a C++ backtrace.
+      throw detail::StoreError(first_line_of(error));
     }
   }
 
@@ -49,30 +54,37 @@ class PythonStore final : public detail::Store {
 
 Timeout job_timeout() { return options_for("").timeout.value_or(no_timeout); }
 
-/// `joiner` is the store, and has `prepare(spans_hosts)` and `connect_network(handle, name,
-/// address)` too.
+/// Holds no Python object, since a group may outlive the interpreter.
+std::shared_ptr<detail::Network> open_network(const detail::NetworkRequest& request) {
+  const py::gil_scoped_acquire gil;
+  try {
+    const py::object open = py::module_::import("instep._job.joining").attr("open_network");
+    return Access::take_over(
+        open(request.host.rank, request.host.size, request.address).cast<std::int64_t>());
+  } catch (const py::error_already_set& error) {
+    throw Error("Gloo could not be set up: " + first_line_of(error));
+  }
+}
+
+/// `joiner` is the store, and has `prepare(spans_hosts)` and `needs_network` too.
 Group join_by_store(const py::object& joiner, int rank, int size, std::string name,
                     std::optional<Group> parent, detail::Ranks job_ranks, std::string store_host,
                     std::optional<double> seconds) {
   const auto store = std::make_shared<PythonStore>(joiner);
   const Shared shared = share(joiner);
-  const detail::JoinRequest request{.position = {rank, size},
-                                    .options = {.name = std::move(name)},
-                                    .patience = seconds ? timeout_of(*seconds) : job_timeout(),
-                                    .parent = std::move(parent),
-                                    .parent_ranks = std::move(job_ranks),
-                                    .store_host = std::move(store_host),
-                                    .prepare =
-                                        [shared](bool spans_hosts) {
-                                          const py::gil_scoped_acquire gil;
-                                          shared->attr("prepare")(spans_hosts);
-                                        },
-                                    .connect_network =
-                                        [shared](const detail::NetworkRequest& network) {
-                                          const py::gil_scoped_acquire gil;
-                                          shared->attr("connect_network")(
-                                              network.group, network.name, network.address);
-                                        }};
+  const detail::JoinRequest request{
+      .position = {rank, size},
+      .options = {.name = std::move(name)},
+      .patience = seconds ? timeout_of(*seconds) : job_timeout(),
+      .parent = std::move(parent),
+      .parent_ranks = std::move(job_ranks),
+      .store_host = std::move(store_host),
+      .prepare =
+          [shared](bool spans_hosts) {
+            const py::gil_scoped_acquire gil;
+            shared->attr("prepare")(spans_hosts);
+          },
+      .open_network = joiner.attr("needs_network").cast<bool>() ? open_network : nullptr};
   return without_gil([&] { return detail::join_by_store(store, request); });
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "diagnosis/words.hpp"
 #include "os/tcp_socket.hpp"
 
 namespace instep::detail {
@@ -43,6 +44,7 @@ FormingGroup::FormingGroup(const JoinRequest& request, std::string step)
                                 std::to_string(me().size));
   }
   if (request.options.timeout.count() < 0) throw std::invalid_argument("timeout is negative");
+  own_info_.identity = {process_state().process(), job_rank_of(me().rank)};
   process_state().note_thread();
   if (request.is_whole_job()) process_state().set_job(0, me());
 }
@@ -59,6 +61,12 @@ void FormingGroup::watch(int rank, const PeerInfo& info) {
     peer.process.emplace(info.pid, os::open_pidfd(info.pid));
   }
   watched_.insert_or_assign(rank, std::move(peer));
+}
+
+void FormingGroup::watch_only(const Ranks& ranks, const std::vector<PeerInfo>& infos) {
+  std::erase_if(watched_,
+                [&](const auto& each) { return std::ranges::count(ranks, each.first) == 0; });
+  for (const int rank : ranks) watch(rank, infos.at(static_cast<std::size_t>(rank)));
 }
 
 void FormingGroup::wait(os::Doorbell& bell, Ready ready, FunctionRef<Ranks()> needed) {
@@ -84,15 +92,24 @@ std::uint64_t FormingGroup::id() const { return parent_ != nullptr ? parent_->id
 Identity FormingGroup::identity(int rank) const {
   if (parent_ != nullptr) return parent_->identity(in_parent(rank));
   return {.process = rank == me().rank ? process_state().process() : 0,
-          .job_rank = request_.is_whole_job() ? rank : in_parent(rank)};
+          .job_rank = job_rank_of(rank)};
+}
+
+int FormingGroup::job_rank_of(int rank) const {
+  if (parent_ != nullptr) return parent_->identity(in_parent(rank)).job_rank;
+  return request_.is_whole_job() ? rank : in_parent(rank);
 }
 
 std::vector<PeerState> FormingGroup::states(const Ranks& ranks) {
-  std::vector<PeerState> states;
-  for (const int rank : ranks) {
-    states.push_back(parent_ != nullptr ? parent_->states({in_parent(rank)}).front() : PeerState{});
-    states.back().rank = rank;
-    states.back().job_rank = identity(rank).job_rank;
+  std::vector<PeerState> states(ranks.size());
+  if (parent_ != nullptr) {
+    Ranks theirs;
+    for (const int rank : ranks) theirs.push_back(in_parent(rank));
+    states = parent_->states(theirs);
+  }
+  for (auto state = states.begin(); const int rank : ranks) {
+    state->rank = rank;
+    (state++)->job_rank = job_rank_of(rank);
   }
   return states;
 }
@@ -112,8 +129,7 @@ std::optional<std::string> FormingGroup::loss_of(Watched& peer) const {
   const bool refused = !open && peer.reconnected && watched_for < std::chrono::seconds(1);
   if (refused ||
       (open && watched_for > host_timeout && os::silence_of(peer.probe) > host_timeout)) {
-    return "has ended, or its address " + endpoint.address +
-           " cannot be reached from here (see INSTEP_ADDRESS, and any firewall)";
+    return unreachable_at(endpoint.address);
   }
   if (!open) {
     peer.reconnected = static_cast<bool>(peer.probe);

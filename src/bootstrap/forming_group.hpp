@@ -1,9 +1,9 @@
 // Ranks that are forming a group, and the waits that this takes.
 #pragma once
 
-#include "bootstrap/detached.hpp"
 #include "bootstrap/join.hpp"
 #include "bootstrap/peer_info.hpp"
+#include "monitor/detached.hpp"
 #include "monitor/wait.hpp"
 
 namespace instep::detail {
@@ -22,6 +22,9 @@ class FormingGroup final : public Members, public Wait, public Waiter {
 
   /// From now on, the loss of `rank` ends every wait.
   void watch(int rank, const PeerInfo& info);
+
+  /// Once all are known: the group itself will watch those on other hosts.
+  void watch_only(const Ranks& ranks, const std::vector<PeerInfo>& infos);
 
   void wait(os::Doorbell& bell, Ready ready, FunctionRef<Ranks()> needed) override;
   /// Returns once `work` has, and throws what it throws.
@@ -55,6 +58,7 @@ class FormingGroup final : public Members, public Wait, public Waiter {
   [[nodiscard]] int in_parent(int rank) const {
     return request_.parent_ranks.at(static_cast<std::size_t>(rank));
   }
+  [[nodiscard]] int job_rank_of(int rank) const;
   [[nodiscard]] std::optional<std::string> loss_of(Watched& peer) const;
   std::vector<Departure> departures();
 

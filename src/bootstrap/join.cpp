@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "bootstrap/connect.hpp"
 #include "bootstrap/host_rendezvous.hpp"
 #include "bootstrap/store_rendezvous.hpp"
 #include "cluster/cluster_engine.hpp"
@@ -58,27 +57,20 @@ class Joining {
       return std::ranges::count(ranks, request_.position.rank) > 0;
     });
     const auto info_of = [&](int rank) { return peers.infos[static_cast<std::size_t>(rank)]; };
+    forming_.watch_only(here, peers.infos);
     meet_on_host(info_of(0).nonce, info_of(here.front()).nonce, here);
     if (hosts.size() == 1) {
       Group group = on_one_host();
       prepare(group, false);
       return group;
     }
-
-    // Others watch this rank's port until they are in the group, so it stays open till then.
-    std::optional<Connector> connector(std::in_place, *group_state_, peers.infos,
-                                       std::move(peers.listener));
-    const std::size_t chunk_bytes = info_of(0).network_chunk_bytes;
-    Group group = across_hosts(hosts, connector->connect(forming_), chunk_bytes);
+    Group group = across_hosts(hosts, std::move(peers));
     group.barrier(options_with(patience()));
-    connector.reset();
     prepare(group, true);
-    const NetworkRequest network{.group = Access::handle_of(group),
-                                 .name = std::to_string(info_of(0).nonce),
-                                 .address = info_of(request_.position.rank).endpoint.address};
-    run_on_all(group, patience(), [connect = request_.connect_network, network] {
-      if (connect) connect(network);
-    });
+    if (request_.open_network) {
+      dynamic_cast<ClusterEngine&>(*Access::core(group).parts().engines.front()).try_network();
+      group.barrier(options_with(patience()));
+    }
     return group;
   }
 
@@ -108,13 +100,30 @@ class Joining {
     });
   }
 
-  Group across_hosts(const std::vector<Ranks>& hosts, std::map<int, Contact> contacts,
-                     std::size_t chunk_bytes) {
-    const auto control = std::make_shared<Control>(*group_state_, std::move(contacts),
-                                                   request_.settings, chunk_bytes);
+  Group across_hosts(const std::vector<Ranks>& hosts, Peers peers) {
+    std::vector<Contact> contacts;
+    contacts.reserve(peers.infos.size());
+    for (const PeerInfo& info : peers.infos) {
+      contacts.push_back({info.endpoint, info.nonce, info.identity});
+    }
+    OpenNetwork open_network;
+    if (request_.open_network) {
+      const Endpoint& own = contacts[static_cast<std::size_t>(request_.position.rank)].endpoint;
+      open_network = [open = request_.open_network, address = own.address](int host, int count) {
+        return open({{host, count}, address});
+      };
+    }
+    const std::size_t chunk_bytes = peers.infos.front().network_chunk_bytes;
+    const ClusterEngine::Parts parts{.group_state = *group_state_,
+                                     .hosts = hosts,
+                                     .control = std::make_shared<Control>(
+                                         *group_state_, std::move(peers.inbox), std::move(contacts),
+                                         request_.settings.host_timeout, chunk_bytes),
+                                     .open_network = std::move(open_network),
+                                     .kernels = kernels_,
+                                     .chunk_bytes = chunk_bytes};
     return finish(hosts, [&](Arena arena, Sequence sequence) {
-      return std::make_unique<ClusterEngine>(*group_state_, std::move(arena), sequence, hosts,
-                                             control, kernels_, chunk_bytes);
+      return std::make_unique<ClusterEngine>(parts, std::move(arena), sequence);
     });
   }
 
@@ -132,27 +141,17 @@ class Joining {
                                .engines = std::move(engines)}));
   }
 
-  void prepare(Group& group, bool spans_hosts) {
-    run_on_all(group, no_timeout, [prepare = request_.prepare, spans_hosts] {
+  /// Returns once every rank has prepared. One that fails ends the group.
+  void prepare(Group& group, bool spans_hosts) const {
+    Core& core = Access::core(group);
+    const CallOptions options = options_with(no_timeout);
+    const Detached work([prepare = request_.prepare, spans_hosts](const std::stop_token&) {
       if (prepare) prepare(spans_hosts);
     });
-  }
-
-  /// Returns once every rank has run `step`. One that fails ends the group.
-  static void run_on_all(Group& group, Timeout timeout, std::function<void()> step) {
-    Core& core = Access::core(group);
-    const CallOptions options = options_with(timeout);
-    const Detached work([step = std::move(step)](const std::stop_token&) { step(); });
     core.await(work.bell(), [&] { return work.done(); }, options);
     try {
       if (work.error()) std::rethrow_exception(work.error());
     } catch (const std::exception& error) {
-      // Connecting fails when a peer dies, and that is the better explanation.
-      const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(500);
-      core.await(
-          work.bell(),
-          [&] { return group.size() == 1 || std::chrono::steady_clock::now() > deadline; },
-          options);
       core.abort(std::string("could not be set up: ") + error.what());
       throw;
     }

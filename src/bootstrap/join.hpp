@@ -31,8 +31,7 @@ class StoreError : public Error {
 };
 
 struct NetworkRequest {
-  std::int64_t group;   ///< See Access::group_with.
-  std::string name;     ///< The same on all members, and different for every other group.
+  Position host;        ///< This leader's place among the leaders.
   std::string address;  ///< At which the other hosts reach this one.
 };
 
@@ -53,8 +52,8 @@ struct JoinRequest {
   // These two run on a thread that can be left behind.
   /// Local work that the group needs, such as compiling. It counts against nobody's deadline.
   std::function<void(bool spans_hosts)> prepare = nullptr;
-  /// Connects a Network among the members of a group that spans hosts, and attaches it.
-  std::function<void(const NetworkRequest&)> connect_network = nullptr;
+  /// Makes a leader's end of a Network, without asking any other. The group keeps this function.
+  std::function<std::shared_ptr<Network>(const NetworkRequest&)> open_network = nullptr;
 
   Settings settings = Settings::from_environment();
   std::shared_ptr<ProcessState> process_state = ProcessState::of_this_process();

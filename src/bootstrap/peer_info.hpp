@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "call/settings.hpp"
+#include "cluster/inbox.hpp"
 #include "diagnosis/failure.hpp"
 
 namespace instep::detail {
@@ -12,22 +13,10 @@ namespace instep::detail {
 /// How far apart a group's ranks lie. Pretend hosts are on one machine.
 enum class Extent : std::uint8_t { host, machine, network };
 
-/// A rank's control port. Only a caller that presents the token is admitted.
-struct Endpoint {
-  std::string address;
-  int port = 0;
-  std::uint64_t token_high = 0;
-  std::uint64_t token_low = 0;
-
-  static auto fields(auto& self) {
-    return std::tie(self.address, self.port, self.token_high, self.token_low);
-  }
-};
-
 struct PeerInfo {
   int version = protocol_version;  ///< Comes first in every version.
   int size = 0;
-  std::uint64_t nonce = 0;    ///< New for each attempt to join.
+  std::uint64_t nonce = 0;    ///< New for each attempt to join. It also names the inbox.
   std::uint64_t session = 0;  ///< Rank 0's nonce, once this rank has seen it.
   std::string machine = {};
   std::string host = {};  ///< INSTEP_HOST.
@@ -36,6 +25,7 @@ struct PeerInfo {
   std::uint64_t network_chunk_bytes = 0;  ///< All use rank 0's.
   Extent extent = Extent::host;           ///< The widest that `endpoint` serves.
   Endpoint endpoint = {};
+  Identity identity = {};
   Failure failure = {};  ///< Why this rank has given up, if it has a message.
 
   [[nodiscard]] Extent distance_to(const PeerInfo& other) const {
@@ -47,7 +37,7 @@ struct PeerInfo {
   static auto fields(auto& self) {
     return std::tie(self.version, self.size, self.nonce, self.session, self.machine, self.host,
                     self.pid_namespace, self.pid, self.network_chunk_bytes, self.extent,
-                    self.endpoint, self.failure);
+                    self.endpoint, self.identity, self.failure);
   }
 };
 

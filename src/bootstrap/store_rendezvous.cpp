@@ -4,14 +4,15 @@
 
 #include <mutex>
 
-#include "bootstrap/connect.hpp"
-#include "bootstrap/detached.hpp"
+#include "bootstrap/address.hpp"
 #include "call/wire.hpp"
 #include "diagnosis/absence.hpp"
-#include "os/tcp_socket.hpp"
+#include "monitor/detached.hpp"
 
 namespace instep::detail {
 namespace {
+
+constexpr int ranks_that_look_each_tick = 64;
 
 struct Session {
   PeerInfo leader;
@@ -62,12 +63,12 @@ class Protocol {
       const auto now = std::chrono::steady_clock::now();
       if (std::exchange(has_news_, false)) changed = now;
       const std::chrono::nanoseconds time = std::chrono::microseconds(200) + ((now - changed) / 4);
-      if (!Detached::pause(stop, std::min<std::chrono::nanoseconds>(time, tuning::tick))) return;
+      if (!Detached::pause(stop, std::min(time, longest_pause()))) return;
     }
     // So that a later job on this store does not take this process's end for a rank's.
     if (me_.rank != 0) store_->set(key_of(me_.rank), "");
     const std::scoped_lock lock(findings_->mutex);
-    findings_->peers = {std::move(session_.infos), std::move(listener_)};
+    findings_->peers = {std::move(session_.infos), std::move(inbox_)};
   }
 
   /// Tells the ranks that are waiting.
@@ -77,6 +78,11 @@ class Protocol {
   }
 
  private:
+  /// It grows with the group, so that the store gets no more looks a second from a large one.
+  [[nodiscard]] std::chrono::nanoseconds longest_pause() const {
+    return tuning::tick * std::max(1, me_.size / ranks_that_look_each_tick);
+  }
+
   [[nodiscard]] std::string key_of(int rank) const {
     return prefix_ + (rank == 0 ? "session" : "card/" + std::to_string(rank));
   }
@@ -102,10 +108,11 @@ class Protocol {
     mine_.extent = extent;
     const std::string address =
         choose_address(settings_, extent, {store_host_, session_.remote_address});
-    if (address == mine_.endpoint.address) return;
-    // Others may be watching the narrower port until they learn of this one.
-    earlier_listener_ = std::exchange(listener_, os::listen_on(address));
-    mine_.endpoint = {address, os::port_of(listener_), os::random_number(), os::random_number()};
+    if (!inbox_) {
+      inbox_ = std::make_shared<Inbox>(Channel::of(mine_.identity.process, settings_.host_timeout),
+                                       mine_.nonce, me_.size);
+    }
+    mine_.endpoint = inbox_->channel().listen_on(address);
   }
 
   /// Only a launcher that restarts its ranks leaves the keys of dead processes behind as a rule.
@@ -126,8 +133,14 @@ class Protocol {
   bool lead() {
     std::vector<PeerInfo> infos(static_cast<std::size_t>(me_.size));
     session_.nonces.assign(infos.size(), 0);
+    // A rank that has confirmed changes its key only to give up, or to listen on a wider network.
+    if (Instant::clock::now() - reread_at_ > 2 * longest_pause()) {
+      reread_at_ = Instant::clock::now();
+      confirmed_.clear();
+    }
     for (int rank = 1; rank < me_.size; ++rank) {
-      const auto info = read<PeerInfo>(rank);
+      const bool is_known = confirmed_.contains(rank) && confirmed_[rank].extent >= mine_.extent;
+      const auto info = is_known ? confirmed_[rank] : read<PeerInfo>(rank);
       if (!info) continue;
       session_.nonces[static_cast<std::size_t>(rank)] = info->nonce;
       watch(rank, *info, info->session == mine_.nonce);
@@ -138,7 +151,7 @@ class Protocol {
         session_.remote_address = info->endpoint.address;
       }
       listen_for(info->extent);
-      infos[static_cast<std::size_t>(rank)] = *info;
+      infos[static_cast<std::size_t>(rank)] = confirmed_[rank] = *info;
     }
     session_.missing.clear();
     for (int rank = 1; rank < me_.size; ++rank) {
@@ -179,8 +192,9 @@ class Protocol {
   Session session_;
   std::string published_;
   bool has_news_ = false;
-  os::Fd listener_;
-  os::Fd earlier_listener_;
+  std::map<int, PeerInfo> confirmed_;
+  Instant reread_at_ = Instant::clock::now();
+  std::shared_ptr<Inbox> inbox_;
 };
 
 void run_protocol(Protocol& protocol, Findings& findings, int rank, const std::stop_token& stop) {
@@ -222,7 +236,6 @@ Peers rendezvous_by_store(const std::shared_ptr<Store>& store, FormingGroup& for
     findings->failure = forming.failure();
     throw;
   }
-  for (int rank = 0; const PeerInfo& info : findings->peers.infos) forming.watch(rank++, info);
   return std::move(findings->peers);
 }
 

@@ -6,8 +6,8 @@
 namespace instep::detail {
 
 struct Peers {
-  std::vector<PeerInfo> infos;  ///< By rank.
-  os::Fd listener;              ///< This rank's control port, if there are several hosts.
+  std::vector<PeerInfo> infos;   ///< By rank.
+  std::shared_ptr<Inbox> inbox;  ///< This rank's, if there are several hosts.
 };
 
 /// A store outlives groups, and under torchrun whole attempts, whose count the hosts may not agree

@@ -8,7 +8,6 @@
 #include "call/digest.hpp"
 #include "call/link.hpp"
 #include "instep/detail/function_ref.hpp"
-#include "instep/detail/network.hpp"
 #include "os/doorbell.hpp"
 
 namespace instep::detail {
@@ -40,9 +39,6 @@ class Engine {
   virtual void run(const Call& call, Waiter& waiter) = 0;
 
   virtual Link& link(int peer) = 0;
-
-  /// Gives an engine that spans hosts its way across. Until then only barriers work on it.
-  virtual void attach(const std::shared_ptr<Network>& /*network*/) {}
 
   /// Returns the counter's earlier value.
   virtual std::int64_t add(int owner, int counter, std::int64_t amount, Waiter& waiter) = 0;

@@ -37,8 +37,18 @@ inline constexpr Cut one_way      {8,     16 * KiB,  128 * KiB};  // Readers ove
 inline constexpr Cut crowded      {1,     1 * MiB,   1 * MiB};    // A step costs context switches.
 // clang-format on
 
-/// What one round of a collective, or one piece of a message, carries between hosts.
+// Between hosts a call is cut into `network_rounds`, but none carries less than
+// `least_round_a_host` for each host, or more than `network_chunk`.
 inline constexpr std::size_t network_chunk = 4 * MiB;
+inline constexpr std::size_t network_rounds = 8;
+inline constexpr std::size_t least_round_a_host = 256 * KiB;
+inline constexpr std::size_t rounds_in_flight = 3;
+// Up to here, a call's data goes by the control channel: one host's partial results, or all blocks.
+inline constexpr std::size_t small_reduction = 64 * KiB;
+inline constexpr std::size_t small_move = 256 * KiB;
+// A large message to another host.
+inline constexpr std::size_t message_piece = 256 * KiB;
+inline constexpr std::size_t message_window = 4 * MiB;
 
 /// From here on, an all-reduce gives each rank a slice to reduce.
 inline constexpr std::size_t sliced_all_reduce_from = 16 * KiB;
@@ -67,5 +77,10 @@ inline constexpr std::size_t least_unreceived_bytes_a_peer = 1 * MiB;
 inline constexpr int spins = 512;
 inline constexpr std::chrono::microseconds yield_time{500};
 inline constexpr std::chrono::milliseconds tick{40};
+
+/// Between two surveys of who waits for whom. Every rank reads every report, so it grows with them.
+constexpr std::chrono::milliseconds between_inquiries(std::size_t ranks) {
+  return std::chrono::milliseconds(std::max<std::size_t>(200, 6 * ranks));
+}
 
 }  // namespace instep::detail::tuning

@@ -7,13 +7,23 @@ namespace instep::detail {
 
 class ClusterEngine final : public Engine {
  public:
-  ClusterEngine(GroupState& group_state, Arena arena, Sequence sequence, std::vector<Ranks> hosts,
-                std::shared_ptr<Control> control, const kernels::Kernels& kernels,
-                std::size_t chunk_bytes);
+  /// What both sequences of a group are made of.
+  struct Parts {
+    GroupState& group_state;
+    std::vector<Ranks> hosts;
+    std::shared_ptr<Control> control;
+    OpenNetwork open_network;
+    const kernels::Kernels& kernels;
+    std::size_t chunk_bytes;
+  };
+
+  ClusterEngine(const Parts& parts, Arena arena, Sequence sequence);
+
+  /// The next call opens a network, so that a host which cannot is known before it matters.
+  void try_network() { tries_network_ = true; }
 
   void run(const Call& call, Waiter& waiter) override;
   Link& link(int peer) override;
-  void attach(const std::shared_ptr<Network>& network) override;
   std::int64_t add(int owner, int counter, std::int64_t amount, Waiter& waiter) override;
 
  private:
@@ -25,6 +35,7 @@ class ClusterEngine final : public Engine {
   std::shared_ptr<Control> control_;  // Serves both sequences.
   Leaders leaders_;
   Hierarchy levels_;
+  bool tries_network_ = false;
 };
 
 }  // namespace instep::detail

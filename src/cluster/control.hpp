@@ -1,4 +1,4 @@
-// What ranks on different hosts tell each other, other than bulk data.
+// What the ranks of a group that spans hosts tell each other, other than collectives' bulk data.
 #pragma once
 
 #include <deque>
@@ -8,57 +8,43 @@
 
 namespace instep::detail {
 
-/// A host's part in a call, and when its first rank made that call, by this host's clock.
-struct HostDigest {
-  CallDigest digest;
-  Instant began = {};
-};
-
-class Control final : public Remote, private Channel::Listener {
+/// Whatever arrives rings this rank's bell.
+class Control final : private Channel::Listener {
  public:
-  Control(GroupState& group_state, std::map<int, Contact> contacts, const Settings& settings,
-          std::size_t piece_bytes);
+  Control(GroupState& group_state, std::shared_ptr<Inbox> inbox, std::vector<Contact> contacts,
+          Seconds host_timeout, std::size_t piece_bytes);
   Control(const Control&) = delete;
   Control& operator=(const Control&) = delete;
   ~Control();
 
-  [[nodiscard]] RemoteState state(int rank) const override;
-  [[nodiscard]] std::optional<std::string> departure(int rank) const override;
-  void inquire() override;
-  void announce(const Failure& failure) override;
-  void announce(const MismatchedCall& mismatched) override;
-  void say_goodbye(const std::string& how) override;
-
-  void attach(const std::shared_ptr<Network>& network);
+  Gossip& gossip() { return gossip_; }
   RemoteLink& link(int rank) { return links_.at(rank); }
 
-  /// Leaders' small exchanges within a collective. A digest's arrival rings this rank's bell.
-  void send_digest(int rank, Sequence sequence, const HostDigest& digest);
-  std::optional<HostDigest> take_digest(int rank, Sequence sequence);
+  /// Leaders' small exchanges within a collective.
+  void send_round(int rank, Sequence sequence, std::string_view bytes);
+  std::optional<std::string> take_round(int rank, Sequence sequence);
 
   /// Asks the owner's channel thread to add to a counter. Returns the number of the request.
   std::uint64_t request_add(int owner, int counter, std::int64_t amount);
   std::optional<std::int64_t> take_sum(std::uint64_t request);
 
  private:
-  struct Peer {
-    RemoteState state;
-    bool awaits_answer = false;
-    std::chrono::steady_clock::time_point departed_at = {};
-    PerSequence<std::deque<HostDigest>> digests = {};
-  };
-
-  bool on_message(int rank, Topic topic, std::string_view body) override;
-  bool handle(int rank, Topic topic, std::string_view body);
-  void on_loss(int rank, const std::string& how) override;
+  void on_frame(const Heading& heading, std::string body) override;
+  void on_loss(std::uint64_t station, const std::string& how) override {
+    gossip_.on_loss(station, how);
+  }
+  void on_alarm() override { gossip_.on_alarm(); }
+  /// Throws for a body that makes no sense.
+  void handle(int rank, Topic topic, std::string body);
 
   GroupState& group_state_;
-  mutable std::mutex mutex_;
-  std::map<int, Peer> peers_;
+  std::shared_ptr<Inbox> inbox_;
+  Gossip gossip_;
+  std::map<int, RemoteLink> links_;
+  std::mutex mutex_;
+  std::map<std::pair<int, Sequence>, std::deque<std::string>> rounds_;
   std::map<std::uint64_t, std::int64_t> sums_;
   std::uint64_t requests_ = 0;
-  Channel channel_;
-  std::map<int, RemoteLink> links_;
 };
 
 }  // namespace instep::detail

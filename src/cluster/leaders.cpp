@@ -1,83 +1,164 @@
 #include "cluster/leaders.hpp"
 
-namespace instep::detail {
+#include <bit>
 
-Leaders::Leaders(const GroupState& group_state, Sequence sequence, std::vector<Ranks> hosts,
-                 Control& control)
+#include "monitor/detached.hpp"
+#include "monitor/process_state.hpp"
+
+namespace instep::detail {
+namespace {
+
+constexpr std::chrono::seconds patience_for_a_lost_peer{2};
+
+struct Opening {
+  CallDigest digest;
+  Instant::rep age = 0;       ///< Clocks differ between hosts, but spans of time do not.
+  std::uint64_t carrier = 0;  ///< The one that all have taken, or 0.
+
+  static auto fields(auto& self) { return std::tie(self.digest, self.age, self.carrier); }
+};
+
+}  // namespace
+
+Leaders::Leaders(GroupState& group_state, Sequence sequence, std::vector<Ranks> hosts,
+                 Control& control, OpenNetwork open_network)
     : group_state_(group_state),
       sequence_(sequence),
       hosts_(std::move(hosts)),
       host_of_(group_state.everyone().size()),
-      control_(control) {
+      control_(control),
+      open_network_(std::move(open_network)),
+      pool_(NetworkPool::of(group_state.process_state().process())) {
   for (std::size_t host = 0; host < hosts_.size(); ++host) {
     for (const int rank : hosts_[host]) host_of_[static_cast<std::size_t>(rank)] = host;
+    processes_ = hash_with(processes_, group_state.identity(hosts_[host].front()).process);
   }
+  pool_->add_user(processes_);
 }
 
-std::vector<HostDigest> Leaders::exchange(std::vector<HostDigest> digests, Waiter& waiter) {
-  std::vector<std::size_t> silent;
-  for (std::size_t host = 0; host < hosts_.size(); ++host) {
-    if (host == own_host()) continue;
-    control_.send_digest(hosts_[host].front(), sequence_, digests[host]);
-    silent.push_back(host);
-  }
-  const auto all_heard = [&] {
-    std::erase_if(silent, [&](std::size_t host) {
-      const auto digest = control_.take_digest(hosts_[host].front(), sequence_);
-      if (digest) digests[host] = *digest;
-      return digest.has_value();
-    });
-    return silent.empty();
+Leaders::~Leaders() { pool_->remove_user(processes_); }
+
+HostDigest Leaders::begin(const HostDigest& own, bool has_data, Waiter& waiter) {
+  call_ = number_of(index_of(sequence_), place_of(call_) + 1);
+  control_.gossip().note_call({call_, own.digest.fingerprint});
+  if (has_data) carrier_ = pool_->take(processes_, last_carrier_);
+  HostDigest all = own;
+  std::uint64_t common = carrier_ ? carrier_->id() : 0;
+  const auto pack = [&] {
+    return wire::encode(Opening{all.digest, (Instant::clock::now() - all.began).count(), common});
   };
-  // A host that has spoken may already have finished the call, and its ranks are free to go.
+  const auto take = [&](const std::string& bytes, Side side) {
+    const Opening theirs = wire::decode<Opening>(bytes).value();
+    if (theirs.digest.fingerprint != own.digest.fingerprint) throw Disagreement();
+    side == Side::all ? void(all.digest = theirs.digest) : all.digest.merge(theirs.digest);
+    all.began = std::min(all.began, Instant::clock::now() - Instant::duration(theirs.age));
+    if (theirs.carrier != common) common = 0;
+  };
+  recursive_doubling(pack, take, waiter);
+  if (all.digest.balance != 0) throw Disagreement();
+  all_have_carrier_ = common != 0;
+  return all;
+}
+
+void Leaders::confirm(Waiter& waiter) {
+  combine({}, std::plus<>(), waiter);
+  is_confirmed_ = true;
+}
+
+void Leaders::end() {
+  if (uses_carrier_ && !is_confirmed_) NetworkPool::retire(std::move(carrier_));
+  if (carrier_) pool_->give_back(std::move(carrier_));
+  uses_carrier_ = is_confirmed_ = false;
+}
+
+std::string Leaders::combine(std::string own, Merge merge, Waiter& waiter) {
+  const auto take = [&](std::string theirs, Side side) {
+    if (side == Side::before) std::swap(own, theirs);
+    own = side == Side::all ? std::move(theirs) : merge(std::move(own), std::move(theirs));
+  };
+  recursive_doubling([&] { return own; }, take, waiter);
+  return own;
+}
+
+/// The first hosts pair up, so that a power of two is left for the rounds.
+void Leaders::recursive_doubling(FunctionRef<std::string()> pack,
+                                 FunctionRef<void(std::string, Side)> take, Waiter& waiter) {
+  const auto send = [&](std::size_t to) {
+    control_.send_round(hosts_[to].front(), sequence_, pack());
+  };
+  const std::size_t host = own_host();
+  const std::size_t places = std::bit_floor(hosts_.size());
+  const std::size_t pairs = hosts_.size() - places;
+  const bool is_paired = host < 2 * pairs;
+  if (is_paired && host % 2 == 1) {
+    send(host - 1);
+    return take(receive(host - 1, waiter), Side::all);
+  }
+  if (is_paired) take(receive(host + 1, waiter), Side::after);
+  const std::size_t place = is_paired ? host / 2 : host - pairs;
+  for (std::size_t bit = 1; bit < places; bit *= 2) {
+    const std::size_t other = place ^ bit;
+    const std::size_t partner = other < pairs ? 2 * other : other + pairs;
+    send(partner);
+    take(receive(partner, waiter), other < place ? Side::before : Side::after);
+  }
+  if (is_paired) send(host + 1);
+}
+
+std::string Leaders::receive(std::size_t host, Waiter& waiter) {
+  const int sender = hosts_[host].front();
+  std::optional<std::string> bytes;
   const auto needed = [&] {
-    Ranks ranks = hosts_[own_host()];
-    for (const std::size_t host : silent) {
-      ranks.insert(ranks.end(), hosts_[host].begin(), hosts_[host].end());
-    }
+    Ranks ranks = control_.gossip().missing_from(call_);
+    ranks.push_back(sender);
+    ranks.insert(ranks.end(), hosts_[own_host()].begin(), hosts_[own_host()].end());
+    std::ranges::sort(ranks);
+    ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
     return ranks;
   };
-  waiter.wait(group_state_.own_slot().bell, all_heard, needed);
-  return digests;
+  waiter.wait(
+      group_state_.own_slot().bell,
+      [&] { return (bytes = control_.take_round(sender, sequence_)).has_value(); }, needed);
+  return std::move(bytes).value_or("");
 }
 
-bool Leaders::has_finished() {
-  const std::scoped_lock lock(mutex_);
-  if (error_ && error_->stays_unexplained()) {
-    throw Error("the network between the hosts failed: " + error_->text);
+Carrier& Leaders::carrier(Waiter& waiter) {
+  if (!std::exchange(uses_carrier_, true) && !all_have_carrier_) {
+    NetworkPool::retire(std::move(carrier_));  // Another leader may have closed its end.
+    carrier_ = new_carrier(waiter);
   }
-  return finished_;
+  last_carrier_ = carrier_->id();
+  return *carrier_;
 }
 
-void Leaders::transfer(const std::vector<std::span<std::byte>>& sends,
-                       const std::vector<std::span<std::byte>>& receives, Waiter& waiter) {
-  if (!network_) throw Error("this group spans hosts, but has no network to run its data");
-  os::Doorbell& bell = group_state_.own_slot().bell;
-  Transfer transfer{.network = network_,
-                    .lane = collective_lane(sequence_),
-                    .sends = {},
-                    .receives = {},
-                    .memory = buffers_,
-                    .on_end = [this, &bell](const auto& error) {
-                      const std::scoped_lock lock(mutex_);
-                      finished_ = !error;
-                      if (error) error_ = NetworkError{*error};
-                      bell.ring();
-                    }};
-  // Each leader starts with the next host, so that they do not all address the same one at once.
-  for (std::size_t turn = 1; turn < hosts_.size(); ++turn) {
-    const std::size_t host = (own_host() + turn) % hosts_.size();
-    if (!sends[host].empty()) transfer.sends.push_back({sends[host], hosts_[host].front()});
-    if (!receives[host].empty())
-      transfer.receives.push_back({receives[host], hosts_[host].front()});
-  }
-  {
-    const std::scoped_lock lock(mutex_);
-    finished_ = false;
-  }
-  transfers_.submit(std::move(transfer));
-  waiter.wait(bell, [&] { return has_finished(); }, [&] { return group_state_.everyone(); });
-  exchange(std::vector<HostDigest>(hosts_.size()), waiter);
+std::unique_ptr<Carrier> Leaders::new_carrier(Waiter& waiter) {
+  if (!open_network_) throw Error("this group spans hosts, but has no network to run its data");
+  const auto network = std::make_shared<std::shared_ptr<Network>>();
+  const Detached work([network, open = open_network_, host = static_cast<int>(own_host()),
+                       hosts = static_cast<int>(hosts_.size())](const std::stop_token&) {
+    *network = open(host, hosts);
+  });
+  waiter.wait(work.bell(), [&] { return work.done(); }, [&] { return group_state_.everyone(); });
+  if (work.error()) std::rethrow_exception(work.error());
+
+  const std::string all = combine(wire::encode((*network)->address()), std::plus<>(), waiter);
+  std::vector<std::string> addresses(hosts_.size());
+  for (std::string_view rest = all; std::string& address : addresses) wire::take(rest, address);
+  (*network)->meet(addresses);
+  return std::make_unique<Carrier>(hash_with(group_state_.id(), call_) | 1U, processes_,
+                                   std::move(*network));
+}
+
+void Leaders::await(std::size_t round, Waiter& waiter) {
+  const auto has_finished = [&] {
+    const auto error = carrier_->error();
+    if (error && Instant::clock::now() - error->at > patience_for_a_lost_peer) {
+      throw Error("the network between the hosts failed: " + error->text);
+    }
+    return carrier_->has_finished(round);
+  };
+  // No rank can finish this call before confirm(), so any loss ends the wait.
+  waiter.wait(carrier_->bell(), has_finished, [&] { return group_state_.everyone(); });
 }
 
 }  // namespace instep::detail

@@ -2,21 +2,31 @@
 #pragma once
 
 #include "cluster/control.hpp"
+#include "cluster/network_pool.hpp"
 
 namespace instep::detail {
 
-/// Memory that the network may use. It outlives the group if a transfer is left behind.
-struct NetworkBuffers {
-  std::vector<std::byte> outbound;
-  std::vector<std::byte> inbound;
+/// Makes this leader's end of a network, given its host's number and the count of hosts. It runs on
+/// a thread that can be left behind.
+using OpenNetwork = std::function<std::shared_ptr<Network>(int host, int hosts)>;
+
+/// Some hosts' part in a call, and when their first rank made it, by this host's clock.
+struct HostDigest {
+  CallDigest digest;
+  Instant began = {};
 };
 
+/// Only a leader makes the calls that take a waiter, between begin() and end().
 class Leaders {
  public:
-  Leaders(const GroupState& group_state, Sequence sequence, std::vector<Ranks> hosts,
-          Control& control);
+  /// Joins the values of two neighbouring runs of hosts, in their order.
+  using Merge = FunctionRef<std::string(std::string, std::string)>;
 
-  void attach(const std::shared_ptr<Network>& network) { network_ = network; }
+  Leaders(GroupState& group_state, Sequence sequence, std::vector<Ranks> hosts, Control& control,
+          OpenNetwork open_network);
+  Leaders(const Leaders&) = delete;
+  Leaders& operator=(const Leaders&) = delete;
+  ~Leaders();
 
   [[nodiscard]] const std::vector<Ranks>& hosts() const { return hosts_; }
   [[nodiscard]] std::size_t host_of(int rank) const {
@@ -24,36 +34,46 @@ class Leaders {
   }
   [[nodiscard]] std::size_t own_host() const { return host_of(group_state_.me().rank); }
   [[nodiscard]] bool includes_me() const { return group_state_.local().local_rank == 0; }
-  [[nodiscard]] NetworkBuffers& buffers() const { return *buffers_; }
 
-  /// Sends each other leader its entry of `digests`, and returns theirs. This host's entry stays.
-  std::vector<HostDigest> exchange(std::vector<HostDigest> digests, Waiter& waiter);
+  /// Returns the digest of all hosts, or throws Disagreement.
+  HostDigest begin(const HostDigest& own, bool has_data, Waiter& waiter);
+  /// After the call's last transfer: returns when every leader has all its data. Until then no rank
+  /// may finish, or it could exit with some still on its way.
+  void confirm(Waiter& waiter);
+  /// Also after an error.
+  void end();
 
-  /// One entry for each host, within buffers(); this host's are ignored. Returns only when every
-  /// leader has all its data, so that none can exit with some still on its way.
-  void transfer(const std::vector<std::span<std::byte>>& sends,
-                const std::vector<std::span<std::byte>>& receives, Waiter& waiter);
+  /// Gives every leader the merge of all, with the same bits, in log2(hosts) rounds or two more.
+  std::string combine(std::string own, Merge merge, Waiter& waiter);
+
+  /// This call's. Making one is collective, so all leaders ask first at the same place in the call.
+  Carrier& carrier(Waiter& waiter);
+  void await(std::size_t round, Waiter& waiter);
 
  private:
-  bool has_finished();
+  enum class Side : std::uint8_t { before, after, all };
 
-  const GroupState& group_state_;
+  /// `pack` gives this leader's value so far, and `take` gets that of the hosts on a side of it.
+  void recursive_doubling(FunctionRef<std::string()> pack,
+                          FunctionRef<void(std::string, Side)> take, Waiter& waiter);
+  std::string receive(std::size_t host, Waiter& waiter);
+  std::unique_ptr<Carrier> new_carrier(Waiter& waiter);
+
+  GroupState& group_state_;
   Sequence sequence_;
   std::vector<Ranks> hosts_;
   std::vector<std::size_t> host_of_;
   Control& control_;
-  std::shared_ptr<Network> network_;
-  std::shared_ptr<NetworkBuffers> buffers_ = std::make_shared<NetworkBuffers>();
-  std::mutex mutex_;
-  bool finished_ = false;
-  std::optional<NetworkError> error_;
-  TransferThread transfers_;
-};
+  OpenNetwork open_network_;
+  std::uint64_t processes_ = 0;  // A hash of the leaders'.
+  std::shared_ptr<NetworkPool> pool_;
 
-/// Makes `buffer` at least `bytes` long, and returns that much of it.
-inline std::span<std::byte> room_in(std::vector<std::byte>& buffer, std::size_t bytes) {
-  if (buffer.size() < bytes) buffer.resize(bytes);
-  return {buffer.data(), bytes};
-}
+  CallNumber call_ = 0;
+  std::unique_ptr<Carrier> carrier_;
+  std::uint64_t last_carrier_ = 0;
+  bool all_have_carrier_ = false;
+  bool uses_carrier_ = false;
+  bool is_confirmed_ = false;
+};
 
 }  // namespace instep::detail

@@ -18,6 +18,13 @@ struct Label {
   std::uint64_t bytes;
 };
 
+using Bytes = std::span<std::byte>;
+using Sizes = std::vector<std::size_t>;
+
+std::size_t sum_of(std::span<const std::size_t> sizes) {
+  return std::reduce(sizes.begin(), sizes.end());
+}
+
 template <class Use>
 void for_each_piece(std::span<const std::byte> bundle, Use use) {
   while (!bundle.empty()) {
@@ -41,93 +48,161 @@ class Mover {
   void run(std::size_t longest) {
     const auto blocks =
         static_cast<std::size_t>(call_.operation == Operation::broadcast ? 1 : levels_.me.size);
-    const std::size_t width = std::max(tuning::cache_line, levels_.chunk_bytes / blocks);
-    for (std::size_t first = 0; first < longest; first += width) {
-      std::span<std::byte> bundle = collect(pack(first, width));
-      if (leaders_.includes_me()) bundle = cross(bundle);
-      unpack(hand_out(bundle), first);
+    const std::size_t senders = call_.operation == Operation::all_to_all ? blocks : 1;
+    if (levels_.is_small((sizeof(Label) + longest) * blocks * senders, tuning::small_move)) {
+      width_ = longest;
+      return run_by_control_channel();
     }
+    width_ = std::max(tuning::cache_line, levels_.round_bytes(longest * blocks) / blocks);
+    levels_.run_rounds((longest + width_ - 1) / width_, std::bind_front(&Mover::start, this),
+                       std::bind_front(&Mover::land, this), std::bind_front(&Mover::hand_out, this),
+                       waiter_);
   }
 
  private:
-  std::span<std::byte> pack(std::size_t first, std::size_t width) {
-    std::size_t size = 0;
-    const auto add = [&](int to, int address) {
-      const auto block = outgoing(call_, levels_.me, to);
-      if (!block || block->bytes() <= first) return;
-      const Label label{levels_.me.rank, address, std::min(width, block->bytes() - first)};
-      std::byte* const at =
-          room_in(levels_.scratch, size + sizeof label + label.bytes).data() + size;
-      std::memcpy(at, &label, sizeof label);
-      std::memcpy(at + sizeof label, block->data + first, label.bytes);
-      size += sizeof label + label.bytes;
-    };
-    if (to_all_) add(levels_.me.rank, everybody);
-    for (int to = 0; !to_all_ && to < levels_.me.size; ++to) add(to, to);
-    return room_in(levels_.scratch, size);
+  /// With its label; 0 if the block has nothing in this round.
+  [[nodiscard]] std::size_t piece_bytes(const auto& block, std::size_t round) const {
+    if (!block || block->bytes() <= round * width_) return 0;
+    return sizeof(Label) + std::min(width_, block->bytes() - (round * width_));
   }
 
-  /// Returns the whole host's bundles on the leader.
-  std::span<std::byte> collect(std::span<std::byte> mine) {
-    if (levels_.local_size() == 1) return mine;
-    std::vector<std::size_t> sizes(levels_.local_size());
-    const std::size_t size = mine.size();
+  void for_each_outgoing(std::size_t round, const auto& use) const {
+    const int me = levels_.me.rank;
+    for (int to = to_all_ ? me : 0; to < (to_all_ ? me + 1 : levels_.me.size); ++to) {
+      const auto block = outgoing(call_, levels_.me, to);
+      const std::size_t bytes = piece_bytes(block, round);
+      if (bytes == 0) continue;
+      use(Label{me, to_all_ ? everybody : to, bytes - sizeof(Label)},
+          block->data + (round * width_));
+    }
+  }
+
+  /// The whole host's bundle, on the leader, in the room that `room_for` gives there.
+  Bytes collect(std::size_t round, FunctionRef<Bytes(std::size_t)> room_for) {
+    std::size_t size = 0;
+    for_each_outgoing(round, [&](const Label& label, auto) { size += sizeof label + label.bytes; });
+    const bool is_alone = levels_.local_size() == 1;
+    const Bytes mine = is_alone ? room_for(size) : room_in(levels_.scratch, size);
+    std::byte* end = mine.data();
+    for_each_outgoing(round, [&](const Label& label, const std::byte* data) {
+      end = kernels::copy_bytes(std::as_bytes(std::span(&label, 1)), end);
+      end = kernels::copy_bytes({data, label.bytes}, end);
+    });
+    if (is_alone) return mine;
+    Sizes sizes(levels_.local_size());
     levels_.host.run(gather_call(std::span(&size, 1), std::span(sizes), 0, {}), waiter_);
-    const auto all = room_in(leaders_.buffers().inbound, std::reduce(sizes.begin(), sizes.end()));
+    const Bytes all = leaders_.includes_me() ? room_for(sum_of(sizes)) : Bytes();
     levels_.host.run(gather_call(mine, Blocks(all, sizes), 0, {}), waiter_);
     return all;
   }
 
-  /// Returns the pieces for this host from all hosts.
-  std::span<std::byte> cross(std::span<const std::byte> collected) {
-    const auto sends = sort_by_host(collected);
-    std::vector<HostDigest> sizes;
-    sizes.reserve(sends.size());
-    for (const auto& bundle : sends) sizes.push_back({.digest = {.longest = bundle.size()}});
-    sizes = leaders_.exchange(std::move(sizes), waiter_);
-
-    std::size_t total = 0;
-    for (const auto& [size, began] : sizes) total += size.longest;
-    const auto arrived = room_in(leaders_.buffers().inbound, total);
-    std::vector<std::span<std::byte>> receives;
-    receives.reserve(sizes.size());
-    for (std::size_t first = 0; const auto& [size, began] : sizes) {
-      receives.push_back(arrived.subspan(std::exchange(first, first + size.longest), size.longest));
+  /// On the leader, the bytes that come from each host. Receivers know them, so none need ask.
+  Sizes expected(std::size_t round) {
+    Sizes sizes(leaders_.hosts().size());
+    for (int from = 0; from < levels_.me.size; ++from) {
+      sizes[leaders_.host_of(from)] += piece_bytes(incoming(call_, levels_.me, from), round);
     }
-    kernels::copy_bytes(sends[leaders_.own_host()], receives[leaders_.own_host()].data());
-    leaders_.transfer(sends, receives, waiter_);
-    return arrived;
+    if (!to_all_ && levels_.local_size() > 1) {
+      levels_.host.run(reduce_call(std::span(sizes), Op::sum, 0, {}), waiter_);
+    }
+    return sizes;
   }
 
-  std::vector<std::span<std::byte>> sort_by_host(std::span<const std::byte> collected) {
-    const auto sorted = room_in(leaders_.buffers().outbound, collected.size());
-    std::vector bundles(leaders_.hosts().size(), sorted);
-    if (to_all_) {
-      kernels::copy_bytes(collected, sorted.data());
-      return bundles;
-    }
-    std::vector<std::vector<std::span<const std::byte>>> pieces(bundles.size());
-    for_each_piece(collected, [&](const Label& label, auto piece) {
-      pieces[leaders_.host_of(label.to)].push_back(piece);
+  /// Every leader gets all pieces, which for so few costs less than sorting them.
+  void run_by_control_channel() {
+    std::string bundle;
+    collect(0, [&](std::size_t bytes) {
+      bundle.resize(bytes);
+      return std::as_writable_bytes(std::span(bundle));
     });
-    std::byte* end = sorted.data();
-    for (std::size_t host = 0; host < bundles.size(); ++host) {
-      std::byte* const begin = end;
-      for (const auto& piece : pieces[host]) end = kernels::copy_bytes(piece, end);
-      bundles[host] = {begin, end};
+    if (leaders_.includes_me()) {
+      bundle = leaders_.combine(std::move(bundle), std::plus<>(), waiter_);
     }
-    return bundles;
+    hand_out(0, std::as_writable_bytes(std::span(bundle)));
   }
 
-  std::span<std::byte> hand_out(std::span<std::byte> arrived) {
+  void start(std::size_t round) {
+    Sizes& sizes = sizes_[round % sizes_.size()] = expected(round);
+    if (!leaders_.includes_me()) {
+      collect(round, [](std::size_t) { return Bytes(); });
+    } else if (!to_all_) {
+      start_all_to_all(round, sizes);
+    } else if (is_even(sizes)) {
+      start_all_gather(round, sizes);
+    } else {
+      start_broadcasts(round, sizes);
+    }
+  }
+
+  /// Whether padding all bundles to the longest at most doubles them.
+  [[nodiscard]] bool is_even(const Sizes& sizes) const {
+    return call_.operation == Operation::all_gather &&
+           std::ranges::max(sizes) * sizes.size() < 2 * sum_of(sizes);
+  }
+
+  void start_all_gather(std::size_t round, const Sizes& sizes) {
+    Carrier& carrier = leaders_.carrier(waiter_);
+    const Bytes padded = room_in(carrier.buffers(round).outbound, std::ranges::max(sizes));
+    collect(round, [&](std::size_t bytes) { return padded.first(bytes); });
+    const Bytes all = room_in(carrier.buffers(round).inbound, padded.size() * sizes.size());
+    carrier.start(round, {Operation::all_gather, padded, all});
+  }
+
+  void start_broadcasts(std::size_t round, const Sizes& sizes) {
+    Carrier& carrier = leaders_.carrier(waiter_);
+    Bytes rest = room_in(carrier.buffers(round).inbound, sum_of(sizes));
+    const std::size_t before = sum_of(std::span(sizes).first(leaders_.own_host()));
+    collect(round, [&](std::size_t bytes) { return rest.subspan(before, bytes); });
+    for (int host = 0; const std::size_t bytes : sizes) {
+      const Transfer transfer{
+          .operation = Operation::broadcast, .output = rest.first(bytes), .root = host++};
+      if (bytes > 0) carrier.start(round, transfer);
+      rest = rest.subspan(bytes);
+    }
+  }
+
+  void start_all_to_all(std::size_t round, const Sizes& receives) {
+    Carrier& carrier = leaders_.carrier(waiter_);
+    RoundBuffers& buffers = carrier.buffers(round);
+    const Bytes collected =
+        collect(round, [&](std::size_t bytes) { return room_in(buffers.inbound, bytes); });
+    Sizes sends(receives.size());
+    for_each_piece(collected, [&](const Label& label, auto piece) {
+      sends[leaders_.host_of(label.to)] += piece.size();
+    });
+    const Bytes sorted = room_in(buffers.outbound, collected.size());
+    Sizes ends(sends.size());
+    std::exclusive_scan(sends.begin(), sends.end(), ends.begin(), std::size_t{0});
+    for_each_piece(collected, [&](const Label& label, auto piece) {
+      std::size_t& end = ends[leaders_.host_of(label.to)];
+      kernels::copy_bytes(piece, sorted.data() + std::exchange(end, end + piece.size()));
+    });
+    carrier.start(round, {.operation = Operation::all_to_all,
+                          .input = sorted,
+                          .output = room_in(buffers.inbound, sum_of(receives)),
+                          .sends = std::move(sends),
+                          .receives = receives});
+  }
+
+  Buffer land(std::size_t round) {
+    leaders_.await(round, waiter_);
+    const Sizes& sizes = sizes_[round % sizes_.size()];
+    std::byte* const inbound = leaders_.carrier(waiter_).buffers(round).inbound.data();
+    if (is_even(sizes)) {  // Drops the padding.
+      const std::size_t padded = std::ranges::max(sizes);
+      for (std::size_t host = 0, end = 0; host < sizes.size(); end += sizes[host++]) {
+        kernels::copy_bytes({inbound + (host * padded), sizes[host]}, inbound + end);
+      }
+    }
+    return Bytes(inbound, sum_of(sizes));
+  }
+
+  void hand_out(std::size_t round, const Buffer& landed) {
+    Bytes arrived(landed.data, landed.bytes());
     std::uint64_t size = arrived.size();
     levels_.share(size, waiter_);
     if (!leaders_.includes_me()) arrived = room_in(levels_.scratch, size);
-    levels_.host.run(broadcast_call(arrived, 0, {}), waiter_);
-    return arrived;
-  }
-
-  void unpack(std::span<const std::byte> arrived, std::size_t first) const {
+    if (levels_.local_size() > 1) levels_.host.run(broadcast_call(arrived, 0, {}), waiter_);
     for_each_piece(arrived, [&](const Label& label, std::span<const std::byte> piece) {
       if (label.to != everybody && label.to != levels_.me.rank) return;
       // A broadcast's buffer is the root's input, which may be read-only.
@@ -136,7 +211,7 @@ class Mover {
                             call_.input.whole().data == call_.output.whole().data;
       if (is_input) return;
       kernels::copy_bytes(piece.subspan(sizeof label),
-                          incoming(call_, levels_.me, label.from).value().data + first);
+                          incoming(call_, levels_.me, label.from).value().data + (round * width_));
     });
   }
 
@@ -145,6 +220,8 @@ class Mover {
   const Call& call_;
   Waiter& waiter_;
   bool to_all_;
+  std::size_t width_ = 0;  // The bytes of each block in a round.
+  std::array<Sizes, tuning::rounds_in_flight> sizes_;
 };
 
 }  // namespace

@@ -1,20 +1,37 @@
-// Each host reduces into its leader; each leader reduces one share of all hosts' results.
+// Each host reduces into its leader, the leaders reduce among themselves, and each hands out.
 #include <algorithm>
 
 #include "cluster/hierarchy.hpp"
+#include "kernels/copy.hpp"
 
 namespace instep::detail {
 namespace {
 
-/// A run of elements in a round's partial results.
-struct Share {
-  std::size_t first = 0;
-  std::size_t count = 0;
-};
+/// The type as which the network reduces these. Its float minima and maxima would lose a NaN.
+std::optional<DType> network_type_for(DType dtype, Op op) {
+  switch (dtype) {
+    case DType::int8:
+    case DType::uint8:
+    case DType::int32:
+    case DType::int64:
+      return dtype;
+    case DType::float32:
+    case DType::float64:
+      return op == Op::sum || op == Op::product ? std::optional(dtype) : std::nullopt;
+    case DType::complex64:
+      return op == Op::sum ? std::optional(DType::float32) : std::nullopt;
+    case DType::complex128:
+      return op == Op::sum ? std::optional(DType::float64) : std::nullopt;
+    default:
+      return std::nullopt;
+  }
+}
+
+std::span<std::byte> bytes_of(const Buffer& buffer) { return {buffer.data, buffer.bytes()}; }
 
 class Reducer {
  public:
-  Reducer(Hierarchy& levels, const Call& call, Waiter& waiter)
+  Reducer(Hierarchy& levels, const Call& call, std::size_t longest, Waiter& waiter)
       : levels_(levels),
         leaders_(levels.leaders),
         call_(call),
@@ -22,135 +39,201 @@ class Reducer {
         dtype_(call.output.whole().dtype),
         widens_(dtype_ == DType::float16 || dtype_ == DType::bfloat16),
         partial_dtype_(widens_ ? DType::float32 : dtype_),
+        op_(call.reduction == Op::average ? Op::sum : call.reduction),
         scatters_(call.operation == Operation::reduce_scatter),
-        direct_(call.operation == Operation::all_reduce && !widens_) {}
+        network_dtype_(scatters_ ? std::nullopt : network_type_for(partial_dtype_, op_)),
+        count_(longest / size_of(dtype_)) {
+    const std::size_t each = size_of(partial_dtype_) * (scatters_ ? levels.me.size : 1);
+    is_small_ = levels.is_small(count_ * each, tuning::small_reduction);
+    width_ =
+        std::max<std::size_t>(1, is_small_ ? count_ : levels.round_bytes(count_ * each) / each);
+  }
 
-  void run(std::size_t longest) {
-    const auto blocks = static_cast<std::size_t>(scatters_ ? levels_.me.size : 1);
-    const std::size_t width =
-        std::max<std::size_t>(1, levels_.chunk_bytes / blocks / size_of(partial_dtype_));
-    for (std::size_t first = 0; first < longest / size_of(dtype_); first += width) {
-      round_ = {first, width};
-      const ConstBuffer mine = contribution();
-      const Buffer partial =
-          partials_in(leaders_.buffers().outbound, leaders_.includes_me() ? mine.count : 0);
-      const Op op = call_.reduction == Op::average ? Op::sum : call_.reduction;
-      levels_.host.run(
-          {.operation = Operation::reduce, .input = mine, .output = partial, .reduction = op},
-          waiter_);
-      // What does not cross the network again needs no buffer of instep's, which saves a copy.
-      const Buffer reduced = direct_ && !in_slices_ ? this_round(call_.output.whole()) : partial;
-      if (leaders_.includes_me()) reduce_among_leaders(partial, reduced);
-      hand_out(reduced, mine.count);
-    }
+  void run() {
+    if (is_small_) return run_by_control_channel();
+    levels_.run_rounds((count_ + width_ - 1) / width_, std::bind_front(&Reducer::start, this),
+                       std::bind_front(&Reducer::land, this),
+                       std::bind_front(&Reducer::hand_out, this), waiter_);
   }
 
  private:
+  /// The elements of a round's partial results.
+  struct Layout {
+    std::size_t total = 0;
+    std::vector<std::size_t> counts;  ///< Those that each host reduces, if the network cannot.
+    std::size_t host_first = 0;
+    std::size_t own_first = 0;  ///< Of this rank's block of a reduce_scatter, within its host's.
+  };
+
   template <class Byte>
-  [[nodiscard]] BasicBuffer<Byte> this_round(const BasicBuffer<Byte>& block) const {
-    const std::size_t first = std::min(round_.first, block.count);
-    return block.slice(first, std::min(round_.count, block.count - first));
+  [[nodiscard]] BasicBuffer<Byte> part_of(const BasicBuffer<Byte>& block, std::size_t round) const {
+    const std::size_t first = std::min(round * width_, block.count);
+    return block.slice(first, std::min(width_, block.count - first));
   }
 
   [[nodiscard]] Buffer partials_in(std::vector<std::byte>& memory, std::size_t count) const {
     return {room_in(memory, count * size_of(partial_dtype_)).data(), count, partial_dtype_};
   }
 
-  /// This rank's input for the round, in the partial type. Also sets each host's share.
-  ConstBuffer contribution() {
+  /// This rank's input for the round, in the order of the hosts that are to get it.
+  [[nodiscard]] std::vector<ConstBuffer> pieces_of(std::size_t round) const {
+    if (!scatters_) return {part_of(call_.input.whole(), round)};
     std::vector<ConstBuffer> pieces;
-    shares_.assign(leaders_.hosts().size(), {});
-    std::size_t total = 0;
-    if (scatters_) {
-      for (std::size_t host = 0; host < shares_.size(); ++host) {
-        shares_[host].first = total;
-        for (const int rank : leaders_.hosts()[host]) {
-          if (rank == levels_.me.rank) own_first_ = total - shares_[host].first;
-          total += pieces.emplace_back(this_round(call_.input.at(rank, levels_.me.size))).count;
-        }
-        shares_[host].count = total - shares_[host].first;
+    for (const Ranks& host : leaders_.hosts()) {
+      for (const int rank : host) {
+        pieces.push_back(part_of(call_.input.at(rank, levels_.me.size), round));
       }
-    } else {
-      total = pieces.emplace_back(this_round(call_.input.whole())).count;
-      divide_among_hosts(total);
     }
-    if (pieces.size() == 1 && !widens_) return pieces.front();
+    return pieces;
+  }
 
-    const Buffer packed = partials_in(levels_.scratch, total);
-    for (std::size_t first = 0; const ConstBuffer& piece : pieces) {
-      std::byte* const to = packed.slice(std::exchange(first, first + piece.count), 0).data;
+  [[nodiscard]] Layout layout_of(std::size_t round) const {
+    const std::vector<ConstBuffer> pieces = pieces_of(round);
+    const std::size_t hosts = leaders_.hosts().size();
+    Layout layout;
+    if (!scatters_) {
+      layout.total = pieces.front().count;
+      layout.counts.assign(hosts, (layout.total + hosts - 1) / hosts);  // The last are padded.
+      return layout;
+    }
+    for (auto piece = pieces.begin(); const Ranks& host : leaders_.hosts()) {
+      const std::size_t first = layout.total;
+      for (const int rank : host) {
+        if (rank == levels_.me.rank) {
+          layout.host_first = first;
+          layout.own_first = layout.total - first;
+        }
+        layout.total += (piece++)->count;
+      }
+      layout.counts.push_back(layout.total - first);
+    }
+    return layout;
+  }
+
+  void pack(const std::vector<ConstBuffer>& pieces, std::byte* to) const {
+    for (const ConstBuffer& piece : pieces) {
       if (widens_) {
         levels_.kernels.widen(reinterpret_cast<float*>(to), piece.data, piece.count, dtype_);
       } else {
-        std::copy_n(piece.data, piece.bytes(), to);
+        kernels::copy_bytes({piece.data, piece.bytes()}, to);
       }
-    }
-    return packed;
-  }
-
-  void divide_among_hosts(std::size_t total) {
-    const std::size_t hosts = shares_.size();
-    // If every leader reduces everything there is no second phase, which for two costs no bytes.
-    in_slices_ = call_.operation == Operation::all_reduce && hosts > 2 &&
-                 total * size_of(partial_dtype_) >= tuning::sliced_all_reduce_from;
-    for (std::size_t host = 0; host < hosts; ++host) {
-      if (in_slices_) {
-        shares_[host] = {total * host / hosts,
-                         (total * (host + 1) / hosts) - (total * host / hosts)};
-      } else if (call_.operation == Operation::all_reduce || host == leaders_.host_of(call_.root)) {
-        shares_[host] = {0, total};
-      }
+      to += piece.count * size_of(partial_dtype_);
     }
   }
 
-  void reduce_among_leaders(const Buffer& partial, const Buffer& reduced) {
-    const auto bytes_of = [](const Buffer& buffer, Share share) {
-      const Buffer part = buffer.slice(share.first, share.count);
-      return std::span(part.data, part.bytes());
-    };
-    const std::size_t own = leaders_.own_host();
-    const Share share = shares_[own];
-    const Buffer received =
-        partials_in(leaders_.buffers().inbound, share.count * (shares_.size() - 1));
-    std::vector<std::span<std::byte>> sends;
-    std::vector<std::span<std::byte>> receives;
-    std::vector<const std::byte*> inputs;
-    for (std::size_t host = 0, first = 0; host < shares_.size(); ++host) {
-      sends.push_back(bytes_of(partial, shares_[host]));
-      receives.push_back(
-          host == own
-              ? sends.back()
-              : bytes_of(received, {std::exchange(first, first + share.count), share.count}));
-      inputs.push_back(receives.back().data());
+  /// `partial` is empty on all but the leader.
+  void reduce_on_host(std::size_t round, std::size_t total, const Buffer& partial) {
+    const std::vector<ConstBuffer> pieces = pieces_of(round);
+    if (levels_.local_size() == 1) return pack(pieces, partial.data);
+    ConstBuffer mine = pieces.front();
+    if (scatters_ || widens_) {
+      const Buffer packed = partials_in(levels_.scratch, total);
+      pack(pieces, packed.data);
+      mine = packed;
     }
-    leaders_.transfer(sends, receives, waiter_);
-    levels_.kernels.reduce({.output = bytes_of(reduced, share).data(),
+    levels_.host.run(
+        {.operation = Operation::reduce, .input = mine, .output = partial, .reduction = op_},
+        waiter_);
+  }
+
+  void reduce(const std::vector<const std::byte*>& inputs, const Buffer& output, Op op) const {
+    levels_.kernels.reduce({.output = output.data,
                             .inputs = inputs.data(),
                             .input_count = static_cast<int>(inputs.size()),
-                            .count = share.count,
+                            .count = output.count,
                             .dtype = partial_dtype_,
-                            .op = call_.reduction,
+                            .op = op,
                             .divisor = levels_.me.size});
-    if (in_slices_) leaders_.transfer(std::vector(sends.size(), sends[own]), sends, waiter_);
   }
 
-  /// Passes this host's results from the leader to its ranks.
-  void hand_out(const Buffer& reduced, std::size_t total) {
-    const Share share = in_slices_ ? Share{0, total} : shares_[leaders_.own_host()];
-    const Buffer output = this_round(call_.output.whole());
-    const Buffer results = direct_ ? output : partials_in(levels_.scratch, share.count);
-    levels_.host.run(
-        {.operation = Operation::broadcast,
-         .input = leaders_.includes_me() ? reduced.slice(share.first, share.count) : results,
-         .output = results},
-        waiter_);
-    if (direct_ || !is_receiver(call_, levels_.me.rank)) return;
-    const std::byte* const mine = results.slice(own_first_, output.count).data;
+  void run_by_control_channel() {
+    const Layout layout = layout_of(0);
+    std::string sums(leaders_.includes_me() ? layout.total * size_of(partial_dtype_) : 0, '\0');
+    const auto buffer_of = [&](std::string& bytes) {
+      return Buffer(bytes.data(), bytes.size() / size_of(partial_dtype_), partial_dtype_);
+    };
+    reduce_on_host(0, layout.total, buffer_of(sums));
+    if (!leaders_.includes_me()) return hand_out(0, {});
+    const auto merge = [&](std::string first, std::string second) {
+      reduce({buffer_of(first).data, buffer_of(second).data}, buffer_of(first), op_);
+      return first;
+    };
+    sums = leaders_.combine(std::move(sums), merge, waiter_);
+    hand_out(0, buffer_of(sums).slice(layout.host_first, count_for_host(layout)));
+  }
+
+  [[nodiscard]] std::size_t count_for_host(const Layout& layout) const {
+    return scatters_ ? layout.counts[leaders_.own_host()] : layout.total;
+  }
+
+  void start(std::size_t round) {
+    const Layout layout = layout_of(round);
+    if (!leaders_.includes_me())
+      return reduce_on_host(round, layout.total, {nullptr, 0, partial_dtype_});
+    Carrier& carrier = leaders_.carrier(waiter_);
+    auto& [outbound, inbound] = carrier.buffers(round);
+    const std::size_t hosts = layout.counts.size();
+    const std::size_t own = layout.counts[leaders_.own_host()];
+    const Buffer padded = partials_in(outbound, scatters_ ? layout.total : own * hosts);
+    const Buffer partial = padded.slice(0, layout.total);
+    reduce_on_host(round, layout.total, partial);
+    if (network_dtype_) {
+      return carrier.start(round, {.operation = Operation::all_reduce,
+                                   .output = bytes_of(partial),
+                                   .dtype = *network_dtype_,
+                                   .reduction = op_});
+    }
+    std::vector<std::size_t> sends = layout.counts;
+    for (std::size_t& each : sends) each *= size_of(partial_dtype_);
+    carrier.start(round, {.operation = Operation::all_to_all,
+                          .input = bytes_of(padded),
+                          .output = bytes_of(partials_in(inbound, own * hosts)),
+                          .sends = std::move(sends),
+                          .receives = std::vector(hosts, own * size_of(partial_dtype_))});
+  }
+
+  Buffer land(std::size_t round) {
+    const Layout layout = layout_of(round);
+    leaders_.await(round, waiter_);
+    Carrier& carrier = leaders_.carrier(waiter_);
+    auto& [outbound, inbound] = carrier.buffers(round);
+    if (network_dtype_) return partials_in(outbound, layout.total);
+
+    const std::size_t hosts = layout.counts.size();
+    const Buffer share = partials_in(inbound, layout.counts[leaders_.own_host()]);
+    std::vector<const std::byte*> inputs(hosts);
+    for (std::size_t host = 0; host < hosts; ++host)
+      inputs[host] = share.data + (host * share.bytes());
+    reduce(inputs, share, op_);
+    if (scatters_) return share;
+    const Buffer all = partials_in(outbound, share.count * hosts);
+    carrier.start(round, {Operation::all_gather, bytes_of(share), bytes_of(all)});
+    leaders_.await(round, waiter_);
+    return all.slice(0, layout.total);
+  }
+
+  /// Passes this host's results from the leader, which has `reduced`, to its ranks.
+  void hand_out(std::size_t round, const Buffer& reduced) {
+    const Layout layout = layout_of(round);
+    const bool leads = leaders_.includes_me();
+    if (leads && call_.reduction == Op::average) reduce({reduced.data}, reduced, Op::average);
+    const Buffer output = part_of(call_.output.whole(), round);
+    const bool is_direct = call_.operation == Operation::all_reduce && !widens_;
+    Buffer results = reduced;
+    if (levels_.local_size() > 1) {
+      results = is_direct ? output : partials_in(levels_.scratch, count_for_host(layout));
+      levels_.host.run({.operation = Operation::broadcast,
+                        .input = leads ? reduced : results,
+                        .output = results},
+                       waiter_);
+    }
+    if (!is_receiver(call_, levels_.me.rank)) return;
+    const std::byte* const mine = results.slice(layout.own_first, output.count).data;
     if (widens_) {
       levels_.kernels.narrow(output.data, reinterpret_cast<const float*>(mine), output.count,
                              dtype_);
     } else {
-      std::copy_n(mine, output.bytes(), output.data);
+      kernels::copy_bytes({mine, output.bytes()}, output.data);
     }
   }
 
@@ -161,19 +244,18 @@ class Reducer {
   DType dtype_;
   bool widens_;  // 16-bit floats cross the network as float32, to be rounded only once.
   DType partial_dtype_;
+  Op op_;
   bool scatters_;
-  bool direct_;  // Whether the results are every rank's output as they are.
-
-  Share round_;
-  std::vector<Share> shares_;
-  std::size_t own_first_ = 0;
-  bool in_slices_ = false;
+  std::optional<DType> network_dtype_;
+  std::size_t count_;
+  bool is_small_ = false;
+  std::size_t width_ = 0;  // The elements of each block in a round.
 };
 
 }  // namespace
 
 void reduce_across(Hierarchy& levels, const Call& call, std::size_t longest, Waiter& waiter) {
-  Reducer(levels, call, waiter).run(longest);
+  Reducer(levels, call, longest, waiter).run();
 }
 
 }  // namespace instep::detail

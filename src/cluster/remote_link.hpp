@@ -1,27 +1,21 @@
 // Frames to and from a rank on another host.
 #pragma once
 
-#include <deque>
-#include <memory>
+#include <list>
 #include <mutex>
 
 #include "call/link.hpp"
-#include "cluster/channel.hpp"
-#include "cluster/transfer_thread.hpp"
+#include "call/tuning.hpp"
+#include "cluster/gossip.hpp"
 
 namespace instep::detail {
 
-/// The network's lanes. Each has its own order.
-inline constexpr int message_lane = 1;
-constexpr int collective_lane(Sequence sequence) { return sequence == Sequence::own ? 0 : 2; }
-
-/// Frames go by the control channel, and the pieces of large messages beside it by the network.
-/// The receiver hands back credit for what it has taken, which bounds what is in flight.
+/// They go by the control channel. The receiver hands back credit for what it has taken, which
+/// bounds what is in flight, and how long other frames can be kept waiting behind it.
 class RemoteLink final : public Link {
  public:
-  RemoteLink(int peer, Channel& channel, os::Doorbell& own_bell, std::size_t piece_bytes);
-
-  void attach(const std::shared_ptr<Network>& network);
+  RemoteLink(int peer, Gossip& gossip, std::size_t piece_bytes)
+      : peer_(peer), gossip_(gossip), piece_(std::min(piece_bytes, tuning::message_piece)) {}
 
   [[nodiscard]] std::size_t eager_bytes() const override { return tuning::eager_message; }
   [[nodiscard]] std::size_t piece_bytes(std::size_t /*total*/) const override { return piece_; }
@@ -31,38 +25,26 @@ class RemoteLink final : public Link {
   void pop() override;
 
   /// On the channel's thread.
-  bool on_packet(std::string_view body);
-  bool on_credit(std::string_view body);
+  void on_packet(std::string body);
+  void on_credit(std::uint64_t bytes);
 
  private:
-  struct Credit {
-    std::uint64_t bytes = 0;
-    std::uint64_t pieces = 0;
-
-    static auto fields(auto& self) { return std::tie(self.bytes, self.pieces); }
-  };
-
   struct Arrival {
     Frame frame;
     std::string body;
-    std::shared_ptr<std::byte[]> piece = nullptr;  // NOLINT(modernize-avoid-c-arrays)
-    bool whole = true;
   };
 
   int peer_;
-  Channel& channel_;
-  os::Doorbell& own_bell_;
+  Gossip& gossip_;
   std::size_t piece_;
 
   std::mutex mutex_;
-  std::shared_ptr<Network> network_;
-  std::deque<Arrival> arrivals_;
-  Credit in_flight_;
-  Credit owed_;
-
-  // Last, so that they stop calling back before the rest goes.
-  TransferThread outbound_;
-  TransferThread inbound_;
+  std::list<Arrival> arrivals_;
+  // Bytes since the link was made.
+  std::uint64_t sent_ = 0;
+  std::uint64_t credited_ = 0;
+  std::uint64_t end_of_last_piece_ = 0;
+  std::uint64_t owed_ = 0;
 };
 
 }  // namespace instep::detail

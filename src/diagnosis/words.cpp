@@ -53,4 +53,9 @@ std::string table(const std::vector<std::vector<std::string>>& rows) {
   return text;
 }
 
+std::string unreachable_at(const std::string& address) {
+  return "has ended, or its address " + address +
+         " cannot be reached from here (see INSTEP_ADDRESS, and any firewall)";
+}
+
 }  // namespace instep::detail

@@ -15,5 +15,7 @@ std::string quoted_group(const std::string& name);
 std::string duration_text(double seconds);
 /// Indented lines with aligned columns, each after a line break.
 std::string table(const std::vector<std::vector<std::string>>& rows);
+/// Completes a sentence about a rank whose port refuses calls.
+std::string unreachable_at(const std::string& address);
 
 }  // namespace instep::detail

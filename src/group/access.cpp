@@ -1,7 +1,5 @@
 #include "instep/detail/access.hpp"
 
-#include <limits>
-
 #include "group/core.hpp"
 
 namespace instep::detail {
@@ -20,10 +18,6 @@ std::shared_ptr<std::byte> Access::allocate(const Group& group, std::size_t byte
   return core(group).pool().take(bytes);
 }
 
-void Access::attach(const Group& group, const std::shared_ptr<Network>& network) {
-  for (const auto& engine : core(group).parts().engines) engine->attach(network);
-}
-
 std::function<void()> Access::order_mark(const Group& group, bool known) {
   return core(group).queue(Sequence::backend).order_mark(known);
 }
@@ -34,7 +28,7 @@ int Access::job_rank(const Group& group, int rank) {
 
 std::exception_ptr Access::failure(const Group& group) {
   const GroupState& state = core(group).group_state();
-  if (state.has_failed(std::numeric_limits<CallNumber>::max() - 1)) return state.cause().error();
+  if (state.has_ended()) return state.cause().error();
   const std::vector<Departure> gone = state.departures(state.everyone());
   if (gone.empty()) return nullptr;
   return std::make_exception_ptr(PeerLostError(gone.front().how, {gone.front().rank}));

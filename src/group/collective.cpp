@@ -88,7 +88,7 @@ Failure diagnose_mismatch(GroupState& group_state, const Call& call, CallNumber 
   auto descriptions = group_state.descriptions();
   while (!std::ranges::all_of(descriptions, &std::optional<CallDescription>::has_value) &&
          !group_state.has_failed(number) && std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    std::this_thread::sleep_for(std::chrono::milliseconds(1 + (group_state.me().size / 8)));
     descriptions = group_state.descriptions();
   }
   Ranks job_ranks;

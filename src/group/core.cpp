@@ -188,6 +188,7 @@ void Core::close(const std::string& error) {
   if (!can_wait) return;
   mailbox_.stop();
   for (CallQueue& each : queues_) each.stop();
+  group_state().flush();
 }
 
 }  // namespace instep::detail

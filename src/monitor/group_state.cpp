@@ -36,13 +36,13 @@ GroupState::GroupState(ProcessState& process_state, std::string name, Position m
 }
 
 Identity GroupState::identity(int rank) const {
-  return local_rank_of(rank) < 0 ? remote_->state(rank).identity
+  return local_rank_of(rank) < 0 ? remote_->identity(rank)
                                  : local_.status.slot(local_rank_of(rank)).identity;
 }
 
 void GroupState::await_answers(const Ranks& ranks) {
   if (remote_ == nullptr) return;
-  remote_->inquire();
+  remote_->inquire(true);
   const auto deadline = std::chrono::steady_clock::now() + patience_for_answers;
   for (const int rank : ranks) {
     while (local_rank_of(rank) < 0 && !remote_->state(rank).answered && !remote_->departure(rank) &&
@@ -60,7 +60,7 @@ std::vector<PeerState> GroupState::states(const Ranks& ranks) {
     if (local_rank_of(rank) < 0) {
       RemoteState remote = remote_->state(rank);
       state.report = std::move(remote.report);
-      state.silent = !remote.answered && !remote.departure;
+      state.silent = !remote.answered && !remote_->departure(rank);
     } else {
       state.report = read_board(local_peer(rank).board);
       state.stopped = local_peer(rank).process.stopped();
@@ -71,11 +71,11 @@ std::vector<PeerState> GroupState::states(const Ranks& ranks) {
 }
 
 void GroupState::collect(Reports& reports) {
-  if (remote_ != nullptr) remote_->inquire();
   for (const int rank : everyone_) {
     const std::uint64_t process = identity(rank).process;
     if (reports.contains(process)) continue;
     if (local_rank_of(rank) < 0 && remote_->departure(rank)) continue;
+    if (local_rank_of(rank) < 0) remote_->inquire(false);
     auto report =
         local_rank_of(rank) < 0 ? remote_->state(rank).report : read_board(local_peer(rank).board);
     if (report) reports.emplace(process, std::move(*report));
@@ -114,22 +114,14 @@ Failure GroupState::record(const Failure& found) {
   Failure failure = found;
   // What this rank has finished in the other sequence, the others may still finish too.
   const std::size_t other = other_sequence_of(failure.call);
-  const CallNumber ended = ended_[other].load(std::memory_order_relaxed);  // It guards no data.
-  failure.other_call = failure.call == 0 ? 0 : number_of(other, place_of(ended) + 1);
+  failure.other_call = failure.call == 0 ? 0 : number_of(other, place_of(ended(other)) + 1);
   adopt(failure);
   Failure first = cause();
   // After a loss the living may still exchange messages, and go wrong in their own way.
   if (first.kind == Failure::Kind::peer_lost && failure.kind != first.kind) first = failure;
   first.call = failure.call;
   first.other_call = failure.other_call;
-  // Every rank repeats the news, so that it arrives before that rank's own departure does.
-  const std::scoped_lock lock(mutex_);
-  const bool is_news =
-      !announced_ || announced_->first != first.kind || first.call < announced_->second;
-  if (remote_ != nullptr && is_news) {
-    remote_->announce(first);
-    announced_ = {first.kind, first.call};
-  }
+  if (remote_ != nullptr) remote_->announce(first);
   return first;
 }
 
@@ -154,6 +146,10 @@ void GroupState::leave(const std::string& how) {
   slot.left.store(true, std::memory_order_release);  // Publishes all that this rank has posted.
   local_.status.ring_all();
   if (remote_ != nullptr) remote_->say_goodbye(leave_reason);
+}
+
+void GroupState::flush() const {
+  if (remote_ != nullptr) remote_->flush();
 }
 
 std::optional<std::string> GroupState::departure(int rank) const {
@@ -202,7 +198,7 @@ void GroupState::note_arrival(CallNumber call) const {
 }
 
 Progress GroupState::progress(int rank) const {
-  if (local_rank_of(rank) < 0) return remote_->state(rank).progress;
+  if (local_rank_of(rank) < 0) return remote_->progress(rank);
   const RankSlot& slot = local_.status.slot(local_rank_of(rank));
   const CallNumber on_main_thread = slot.asked_on_main_thread.load(std::memory_order_acquire);
   return {.own = slot.asked[index_of(Sequence::own)].load(std::memory_order_relaxed),
@@ -261,7 +257,7 @@ std::vector<std::optional<CallDescription>> GroupState::descriptions() const {
   std::vector<std::optional<CallDescription>> descriptions;
   for (const int rank : everyone_) {
     const auto mismatched = local_rank_of(rank) < 0
-                                ? remote_->state(rank).mismatched
+                                ? remote_->mismatched(rank)
                                 : wire::decode<MismatchedCall>(
                                       local_.status.slot(local_rank_of(rank)).description.read());
     descriptions.push_back(mismatched ? std::optional(mismatched->description) : std::nullopt);

@@ -1,6 +1,7 @@
 // The state of a group and of each of its ranks, on this host and on others.
 #pragma once
 
+#include <limits>
 #include <mutex>
 #include <optional>
 
@@ -34,6 +35,9 @@ class GroupState final : public Members {
   Failure record(const Failure& found) override;
   void leave(const std::string& how) override;
 
+  /// After leave(): returns once the other hosts have all that this rank has sent.
+  void flush() const;
+
   /// Takes a failure that another host has announced.
   void adopt(const Failure& failure);
 
@@ -41,6 +45,10 @@ class GroupState final : public Members {
   [[nodiscard]] bool has_failed(CallNumber call) const {
     return ~local_.status.group().inverse_failed_call[sequence_of(call)].load(
                std::memory_order_acquire) <= call;
+  }
+  /// Whether any later collective would fail.
+  [[nodiscard]] bool has_ended() const {
+    return has_failed(std::numeric_limits<CallNumber>::max() - 1);
   }
   /// A lost peer does not stop the messages between the living; every other failure does.
   [[nodiscard]] bool messages_have_failed() const;
@@ -52,6 +60,10 @@ class GroupState final : public Members {
   void note_asked(CallNumber call) const;
   void note_ended(CallNumber call) {
     ended_[sequence_of(call)].store(call, std::memory_order_relaxed);  // It guards no data.
+  }
+  /// The last call of a sequence that this rank has finished.
+  [[nodiscard]] CallNumber ended(std::size_t sequence) const {
+    return ended_.at(sequence).load(std::memory_order_relaxed);  // See note_ended().
   }
   /// These two count the time for which the ranks of a group on one host keep each other waiting.
   void note_waiting(CallNumber call) const;
@@ -84,7 +96,6 @@ class GroupState final : public Members {
   PerSequence<std::atomic<CallNumber>> ended_{};
 
   std::mutex mutex_;  // Orders this process's writers of its slot.
-  std::optional<std::pair<Failure::Kind, std::uint64_t>> announced_;
 };
 
 }  // namespace instep::detail

@@ -94,9 +94,10 @@ void ProcessState::publish() {
   board_.post(report_);
 }
 
-Reports ProcessState::reports() {
+Reports ProcessState::reports(Members& waiting) {
   Reports reports;
   if (auto own = read_board(board_.memory())) reports.emplace(process_, std::move(*own));
+  waiting.collect(reports);
   const std::scoped_lock lock(groups_mutex_);
   for (Members* group : groups_) group->collect(reports);
   return reports;

@@ -53,8 +53,9 @@ class ProcessState {
   /// Relaxed: the numbers need only differ.
   std::uint64_t next_serial() { return serials_.fetch_add(1, std::memory_order_relaxed); }
 
-  /// The reports of everybody with whom this process shares a group.
-  Reports reports();
+  /// The reports of everybody with whom this process shares a group. Each is asked through one
+  /// group alone: the `waiting` one if possible, since that also learns how far they have come.
+  Reports reports(Members& waiting);
   /// Ends those of this process's groups that a deadlock runs through.
   void spread(const Failure& deadlock);
   void end_all_groups(const Failure& failure);

@@ -38,26 +38,27 @@ struct Progress {
   }
 };
 
-/// The latest that a rank on another host has said.
+/// What a rank on another host has said of itself.
 struct RemoteState {
-  Identity identity;
-  std::optional<std::string> departure;
-  Progress progress;
   std::optional<Report> report;
-  bool answered = false;  ///< Whether it has answered the latest inquiry.
-  std::optional<MismatchedCall> mismatched;
+  bool answered = false;  ///< Whether it has answered this rank's latest urgent inquiry.
 };
 
-/// Safe on any thread, and never waits.
+/// Safe on any thread. Only flush() waits.
 class Remote {
  public:
+  [[nodiscard]] virtual Identity identity(int rank) const = 0;
   [[nodiscard]] virtual RemoteState state(int rank) const = 0;
+  [[nodiscard]] virtual Progress progress(int rank) const = 0;
+  [[nodiscard]] virtual std::optional<MismatchedCall> mismatched(int rank) const = 0;
   [[nodiscard]] virtual std::optional<std::string> departure(int rank) const = 0;
-  /// Asks every rank for its report.
-  virtual void inquire() = 0;
+  /// Asks every rank for its report. Unless it is `urgent`, anybody's recent inquiry will do.
+  virtual void inquire(bool urgent) = 0;
   virtual void announce(const Failure& failure) = 0;
   virtual void announce(const MismatchedCall& mismatched) = 0;
   virtual void say_goodbye(const std::string& how) = 0;
+  /// Returns once all that this rank has sent would arrive even if its process ended.
+  virtual void flush() = 0;
 
  protected:
   ~Remote() = default;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "call/tuning.hpp"
 #include "diagnosis/words.hpp"
 #include "monitor/process_state.hpp"
 
@@ -49,7 +50,10 @@ void Stall::review(Seconds waited) {
   if (waited < next_post_) return;
   next_post_ = waited + between_posts;
   post(waited);
-  look_for_deadlock(waited);
+  if (waited >= next_look_) {
+    next_look_ = waited + tuning::between_inquiries(static_cast<std::size_t>(members_.me().size));
+    look_for_deadlock(waited);
+  }
   if (waited >= next_delay_report_) {
     next_delay_report_ *= 2;
     report_delay(waited);
@@ -81,7 +85,7 @@ void Stall::post(Seconds waited) {
 void Stall::look_for_deadlock(Seconds waited) {
   // Reading the reports also keeps the facts about other hosts fresh, so background waits do it.
   ProcessState& process_state = members_.process_state();
-  const Reports reports = process_state.reports();
+  const Reports reports = process_state.reports(members_);
   std::optional<Deadlock> found;
   if (report_.head.stream != 0) {
     found = find_crossing(reports, process_state.process(), report_.head.stream);

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "call/tuning.hpp"
 #include "monitor/wait.hpp"
 
 namespace instep::detail {
@@ -32,6 +33,7 @@ class Stall {
   WaitReport report_;
   Seconds next_signal_check_{0.01};
   Seconds next_post_{0.1};
+  Seconds next_look_ = tuning::between_inquiries(static_cast<std::size_t>(members_.me().size)) / 2;
   Seconds next_delay_report_ = wait_.terms().settings.report_after;
   std::optional<Deadlock> suspected_;
   Seconds suspected_since_{};

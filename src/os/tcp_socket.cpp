@@ -5,6 +5,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -67,6 +68,13 @@ Endpoint own_end(const Fd& socket) {
 Fd open_stream(const addrinfo& address) {
   return Fd::checked(::socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0),
                      "open a TCP socket (see ulimit -n)");
+}
+
+tcp_info info_of(const Fd& socket) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  ::getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info;
 }
 
 void set_option(const Fd& socket, int level, int name, long value) {
@@ -146,12 +154,20 @@ Fd connect_to(const std::string& address, int port) {
   return socket;
 }
 
-bool write_some(const Fd& socket, std::string& pending) {
-  if (pending.empty()) return true;
-  const ssize_t written = ::send(socket.get(), pending.data(), pending.size(), MSG_NOSIGNAL);
-  if (written < 0) return errno == EAGAIN || errno == EINTR;
-  pending.erase(0, static_cast<std::size_t>(written));
-  return true;
+Dialling state_of_dialling(const Fd& socket) {
+  const int state = info_of(socket).tcpi_state;
+  if (state == TCP_SYN_SENT) return Dialling::pending;
+  if (state != TCP_CLOSE) return Dialling::open;
+  int error = 0;
+  socklen_t size = sizeof error;
+  ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  const bool refused = error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
+  return refused ? Dialling::refused : Dialling::failed;
+}
+
+std::size_t write_some(const Fd& socket, std::string_view bytes) {
+  const ssize_t written = ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  return static_cast<std::size_t>(std::max<ssize_t>(written, 0));
 }
 
 bool read_some(const Fd& socket, std::string& received, std::size_t most) {
@@ -174,10 +190,16 @@ void keep_in_touch(const Fd& socket, std::chrono::seconds interval) {
 }
 
 std::chrono::milliseconds silence_of(const Fd& socket) {
-  tcp_info info{};
-  socklen_t size = sizeof info;
-  ::getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  const tcp_info info = info_of(socket);
   return std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
 }
+
+std::size_t undelivered_bytes(const Fd& socket) {
+  int bytes = 0;
+  ::ioctl(socket.get(), TIOCOUTQ, &bytes);
+  return static_cast<std::size_t>(bytes);
+}
+
+bool is_retransmitting(const Fd& socket) { return info_of(socket).tcpi_retransmits > 0; }
 
 }  // namespace instep::os

@@ -7,6 +7,7 @@
 
 #include "bootstrap/peer_info.hpp"
 #include "call/wire.hpp"
+#include "memory_network.hpp"
 #include "memory_store.hpp"
 #include "os/tcp_socket.hpp"
 #include "ranks.hpp"
@@ -20,10 +21,8 @@ using testing::HasSubstr;
 
 /// Each rank is a host of its own.
 detail::JoinRequest request_of(int rank, int size = 2) {
-  detail::JoinRequest request{.position = {rank, size},
-                              .process_state = std::make_shared<detail::ProcessState>()};
-  request.settings.host = std::to_string(rank);
-  return request;
+  static const MemoryNetwork network;
+  return request_for({rank, size}, rank, network);
 }
 
 std::future<Group> join_meanwhile(std::shared_ptr<detail::Store> store,
@@ -39,15 +38,19 @@ class StoreWithStrayCallers final : public MemoryStore {
   void set(const std::string& key, const std::string& value) override {
     const auto info = detail::wire::decode<detail::PeerInfo>(value);
     if (key.ends_with("card/1") && info && info->endpoint.port != 0) {
-      for (std::string noise :
-           {std::string(), std::string("GET / HTTP/1.0\r\n\r\n"), std::string(500, '\1')}) {
+      port = info->endpoint;
+      const detail::Heading hello{.from = {1}, .bytes = 16};
+      for (const std::string& noise : {std::string(), std::string(500, '\1'),
+                                       detail::wire::encode(hello) + "the wrong token!"}) {
         callers.push_back(os::connect_to(info->endpoint.address, info->endpoint.port));
-        while (!noise.empty()) ASSERT_TRUE(os::write_some(callers.back(), noise));
+        while (!noise.empty() && os::write_some(callers.back(), noise) == 0) {
+        }
       }
     }
     MemoryStore::set(key, value);
   }
 
+  detail::Endpoint port;
   std::vector<os::Fd> callers;
 };
 
@@ -55,13 +58,18 @@ TEST(Joining, StrayCallersAtTheControlPortAreDroppedAndHarmNothing) {
   const auto store = std::make_shared<StoreWithStrayCallers>();
   auto other = join_meanwhile(store, request_of(1));
   const Group group = detail::join_by_store(store, request_of(0));
-  EXPECT_EQ(group.size(), other.get().size());
+  const Group theirs = other.get();
   ASSERT_EQ(store->callers.size(), 3);
+  // The silent one goes once enough others have come.
+  std::vector<os::Fd> crowd(100);
+  for (os::Fd& each : crowd) each = os::connect_to(store->port.address, store->port.port);
   for (const os::Fd& caller : store->callers) {
     std::string answer;
-    EXPECT_FALSE(os::read_some(caller, answer, 100));
+    while (os::read_some(caller, answer, 100)) std::this_thread::sleep_for(1ms);
     EXPECT_EQ(answer, "");
   }
+  const Work barrier = Group(theirs).barrier_async();
+  Group(group).barrier();
 }
 
 TEST(Joining, TheFirstProtocolVersionIsRefused) {
@@ -126,13 +134,18 @@ TEST(Joining, ARankThatCannotConnectEndsThoseWhoseNetworkWaitsForIt) {
   const auto store = std::make_shared<MemoryStore>();
   const auto connected = std::make_shared<std::latch>(1);
   detail::JoinRequest stuck = request_of(0);
-  stuck.connect_network = [connected](const auto&) { connected->wait(); };
+  stuck.open_network = [connected](const auto&) {
+    connected->wait();
+    return nullptr;
+  };
   detail::JoinRequest failing = request_of(1);
-  failing.connect_network = [](const auto&) { throw std::runtime_error("no cable"); };
+  failing.open_network = [](const auto&) -> std::nullptr_t {
+    throw std::runtime_error("no cable");
+  };
   auto other = join_meanwhile(store, failing);
   const auto error = thrown_by<PeerLostError>(
       [&] { detail::join_by_store(store, std::exchange(stuck, failing)); });
-  EXPECT_THAT(error.what(), HasSubstr("rank 1 could not be set up: no cable"));
+  EXPECT_THAT(error.what(), HasSubstr("rank 1 failed in the set-up: no cable"));
   EXPECT_STREQ(thrown_by<std::runtime_error>([&] { other.get(); }).what(), "no cable");
   connected->count_down();
   while (connected.use_count() > 1) std::this_thread::yield();  // The thread that was left behind.

@@ -3,160 +3,181 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <array>
 #include <condition_variable>
-#include <deque>
 #include <map>
 #include <mutex>
+#include <numeric>
 #include <stdexcept>
-#include <vector>
+
+#include "kernels/kernels.hpp"
 
 namespace instep::test {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-using Direction = MemoryNetwork::Direction;
-using Stage = MemoryNetwork::Stage;
+using detail::Operation;
+using detail::Transfer;
 
-struct Fault {
-  MemoryNetwork::Filter filter;
-  std::chrono::milliseconds stall = {};
-  std::optional<Stage> failure = std::nullopt;
-  int seen = 0;
-
-  bool picks(int rank, int lane, Direction direction) {
-    if (filter.rank.value_or(rank) != rank || filter.lane.value_or(lane) != lane ||
-        filter.direction.value_or(direction) != direction) {
-      return false;
-    }
-    const int number = seen++;
-    return filter.nth.value_or(number) == number;
-  }
-};
-
-/// One end of a transfer.
 struct Leg {
-  std::span<std::byte> data;
-  Clock::time_point held_until = {};
-  std::optional<Stage> failure = std::nullopt;
-  bool landed = false;
+  Transfer transfer;
+  detail::Network::OnEnd on_end;
 };
 
-/// The open transfers from one rank to another on one lane, oldest first.
-struct Route {
-  std::deque<std::shared_ptr<Leg>> sends;
-  std::deque<std::shared_ptr<Leg>> receives;
-  std::optional<Clock::time_point> held_until;  ///< Set while only a stall keeps the oldest open.
+/// One transfer's legs, by host.
+struct Collective {
+  std::size_t hosts = 0;
+  std::map<int, Leg> legs;
 };
+
+void copy_into(std::span<const std::byte> from, std::span<std::byte> to, std::size_t at) {
+  ASSERT_LE(at + from.size(), to.size());
+  if (from.data() != to.data()) std::ranges::copy(from, to.subspan(at).begin());
+}
+
+std::size_t sum_before(const std::vector<std::size_t>& sizes, int host) {
+  return std::reduce(sizes.begin(), sizes.begin() + host);
+}
+
+void reduce_into_first(const std::map<int, Leg>& legs) {
+  const Transfer& first = legs.at(0).transfer;
+  std::vector<const std::byte*> inputs;
+  inputs.reserve(legs.size());
+  for (const auto& [host, leg] : legs) inputs.push_back(leg.transfer.output.data());
+  kernels::select("").reduce({.output = first.output.data(),
+                              .inputs = inputs.data(),
+                              .input_count = static_cast<int>(inputs.size()),
+                              .count = first.output.size() / size_of(first.dtype),
+                              .dtype = first.dtype,
+                              .op = first.reduction,
+                              .divisor = 1});
+}
+
+void land_on(int to, const std::map<int, Leg>& legs) {
+  const Transfer& own = legs.at(to).transfer;
+  if (own.operation == Operation::all_reduce || own.operation == Operation::broadcast) {
+    ASSERT_EQ(legs.at(own.root).transfer.output.size(), own.output.size());
+    return copy_into(legs.at(own.root).transfer.output, own.output, 0);
+  }
+  for (const auto& [from, leg] : legs) {
+    const Transfer& theirs = leg.transfer;
+    ASSERT_EQ(theirs.operation, own.operation);
+    if (own.operation == Operation::all_gather) {
+      ASSERT_EQ(theirs.input.size() * legs.size(), own.output.size());
+      copy_into(theirs.input, own.output, theirs.input.size() * static_cast<std::size_t>(from));
+      continue;
+    }
+    const std::size_t bytes = theirs.sends.at(static_cast<std::size_t>(to));
+    ASSERT_EQ(bytes, own.receives.at(static_cast<std::size_t>(from)));
+    copy_into(theirs.input.subspan(sum_before(theirs.sends, to), bytes), own.output,
+              sum_before(own.receives, from));
+  }
+}
 
 }  // namespace
 
 struct MemoryNetwork::State {
+  struct Fault {
+    int nth;
+    int host;
+    Stage stage;
+  };
+
   std::mutex mutex;
   std::condition_variable changed;
-  std::map<std::array<int, 3>, Route> routes;
-  std::vector<Fault> faults;
+  /// By the first host's address, and the transfer's number.
+  std::map<std::pair<std::string, int>, Collective> pending;
+  std::optional<int> stalls_from;
+  std::optional<Fault> fault;
   bool fault_has_struck = false;
-  bool closed = false;
-  int waiting = 0;
+  int opened = 0;
+  int closed = 0;
 
-  /// Lands what can land now, and returns how many transfers those are. Needs the lock.
-  int deliver(Route& route) {
-    int landed = 0;
-    route.held_until.reset();
-    for (; !closed && !route.sends.empty() && !route.receives.empty(); ++landed) {
-      Leg& send = *route.sends.front();
-      Leg& receive = *route.receives.front();
-      if (send.failure || receive.failure) break;
-      if (const auto until = std::max(send.held_until, receive.held_until); Clock::now() < until) {
-        route.held_until = until;
-        fault_has_struck = true;
-        break;
-      }
-      EXPECT_EQ(send.data.size(), receive.data.size());
-      std::copy_n(send.data.begin(), std::min(send.data.size(), receive.data.size()),
-                  receive.data.begin());
-      send.landed = receive.landed = true;
-      route.sends.pop_front();
-      route.receives.pop_front();
-    }
+  /// Returns how many transfers have landed. Needs the lock.
+  int deliver() {
+    const std::size_t landed = std::erase_if(pending, [&](const auto& entry) {
+      const auto& [hosts, legs] = entry.second;
+      if (legs.size() < hosts) return false;
+      if (stalls_from && entry.first.second >= *stalls_from) return !(fault_has_struck = true);
+      if (legs.at(0).transfer.operation == Operation::all_reduce) reduce_into_first(legs);
+      for (const auto& [host, leg] : legs) land_on(host, legs);
+      for (const auto& [host, leg] : legs) leg.on_end(std::nullopt);
+      return true;
+    });
     changed.notify_all();
-    return landed;
-  }
-
-  void finish(Route& route, const Leg& leg) {
-    std::unique_lock lock(mutex);
-    if (leg.failure) throw std::runtime_error(failure_text);
-    ++waiting;
-    while (!leg.landed && !closed) {
-      if (const auto until = route.held_until; !until) {
-        changed.wait(lock);
-      } else if (changed.wait_until(lock, *until) == std::cv_status::timeout) {
-        deliver(route);
-      }
-    }
-    --waiting;
-    if (closed) changed.notify_all();
-    if (!leg.landed) throw std::runtime_error("the test's network is gone");
+    return static_cast<int>(landed);
   }
 };
 
-class MemoryNetwork::Endpoint final : public detail::Network {
+class MemoryNetwork::End final : public detail::Network {
  public:
-  Endpoint(std::shared_ptr<State> state, int rank) : state_(std::move(state)), rank_(rank) {}
-
-  Finish start_send(std::span<std::byte> data, int peer, int lane) override {
-    return start(Direction::send, data, peer, lane);
+  End(std::shared_ptr<State> state, int host, int number)
+      : state_(std::move(state)), host_(host), number_(number) {}
+  End(const End&) = delete;
+  End& operator=(const End&) = delete;
+  ~End() override {
+    const std::scoped_lock lock(state_->mutex);
+    ++state_->closed;
   }
 
-  Finish start_receive(std::span<std::byte> data, int peer, int lane) override {
-    return start(Direction::receive, data, peer, lane);
+  std::string address() override { return std::to_string(number_); }
+  void meet(const std::vector<std::string>& addresses) override { addresses_ = addresses; }
+
+  void start(const Transfer& transfer, OnEnd on_end) override {
+    const std::scoped_lock lock(state_->mutex);
+    const int nth = started_++;
+    if (const auto fault = state_->fault; fault && fault->nth == nth && fault->host == host_) {
+      state_->fault_has_struck = true;
+      state_->changed.notify_all();
+      if (fault->stage == Stage::start) throw std::runtime_error(failure_text);
+      return on_end(failure_text);
+    }
+    Collective& collective = state_->pending[{addresses_.at(0), nth}];
+    collective.hosts = addresses_.size();
+    collective.legs.emplace(host_, Leg{transfer, std::move(on_end)});
+    state_->deliver();
   }
 
  private:
-  Finish start(Direction direction, std::span<std::byte> data, int peer, int lane) {
-    const std::scoped_lock lock(state_->mutex);
-    const auto leg = std::make_shared<Leg>(Leg{.data = data});
-    for (Fault& fault : state_->faults) {
-      if (!fault.picks(rank_, lane, direction)) continue;
-      leg->held_until = std::max(leg->held_until, Clock::now() + fault.stall);
-      if (!fault.failure) continue;
-      leg->failure = fault.failure;
-      state_->fault_has_struck = true;
-    }
-    const bool sends = direction == Direction::send;
-    Route& route = state_->routes[{sends ? rank_ : peer, sends ? peer : rank_, lane}];
-    (sends ? route.sends : route.receives).push_back(leg);
-    state_->deliver(route);
-    if (leg->failure == Stage::start) throw std::runtime_error(failure_text);
-    return [state = state_, &route, leg] { state->finish(route, *leg); };
-  }
-
   std::shared_ptr<State> state_;
-  int rank_;
+  int host_;
+  int number_;
+  std::vector<std::string> addresses_;
+  int started_ = 0;
 };
 
 MemoryNetwork::MemoryNetwork() : state_(std::make_shared<State>()) {}
 
 MemoryNetwork::~MemoryNetwork() {
-  std::unique_lock lock(state_->mutex);
-  state_->closed = true;
-  state_->changed.notify_all();
-  state_->changed.wait(lock, [&] { return state_->waiting == 0; });
-}
-
-std::shared_ptr<detail::Network> MemoryNetwork::endpoint(int rank) const {
-  return std::make_shared<Endpoint>(state_, rank);
-}
-
-void MemoryNetwork::stall(const Filter& filter, std::chrono::milliseconds time) {
   const std::scoped_lock lock(state_->mutex);
-  state_->faults.push_back({.filter = filter, .stall = time});
+  for (const auto& [key, collective] : std::exchange(state_->pending, {})) {
+    for (const auto& [host, leg] : collective.legs) leg.on_end("the test's network is gone");
+  }
 }
 
-void MemoryNetwork::fail(const Filter& filter, Stage stage) {
+std::function<std::shared_ptr<detail::Network>(int)> MemoryNetwork::opener() const {
+  return [state = state_](int host) {
+    const std::scoped_lock lock(state->mutex);
+    return std::make_shared<End>(state, host, state->opened++);
+  };
+}
+
+int MemoryNetwork::opened() const {
   const std::scoped_lock lock(state_->mutex);
-  state_->faults.push_back({.filter = filter, .failure = stage});
+  return state_->opened;
+}
+
+int MemoryNetwork::still_open() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->opened - state_->closed;
+}
+
+void MemoryNetwork::stall(int nth) {
+  const std::scoped_lock lock(state_->mutex);
+  state_->stalls_from = nth;
+}
+
+void MemoryNetwork::fail(int nth, int host, Stage stage) {
+  const std::scoped_lock lock(state_->mutex);
+  state_->fault = {nth, host, stage};
 }
 
 void MemoryNetwork::await_fault() {
@@ -167,14 +188,8 @@ void MemoryNetwork::await_fault() {
 
 int MemoryNetwork::release() {
   const std::scoped_lock lock(state_->mutex);
-  std::erase_if(state_->faults, [](const Fault& fault) { return !fault.failure; });
-  int landed = 0;
-  for (auto& [ends, route] : state_->routes) {
-    for (const auto& leg : route.sends) leg->held_until = {};
-    for (const auto& leg : route.receives) leg->held_until = {};
-    landed += state_->deliver(route);
-  }
-  return landed;
+  state_->stalls_from.reset();
+  return state_->deliver();
 }
 
 }  // namespace instep::test

@@ -5,7 +5,6 @@
 #include <numeric>
 #include <thread>
 
-#include "cluster/remote_link.hpp"
 #include "instep/detail/access.hpp"
 #include "memory_network.hpp"
 #include "ranks.hpp"
@@ -17,30 +16,26 @@ using namespace std::chrono_literals;
 using detail::Access;
 using testing::ElementsAre;
 using testing::HasSubstr;
-using testing::IsEmpty;
-using Direction = MemoryNetwork::Direction;
 using Stage = MemoryNetwork::Stage;
 using Data = std::vector<int>;
 
 constexpr std::size_t chunk_bytes = 32'768;
-/// Five chunks: several rounds of a collective, and more pieces than a message has in flight.
+/// Five chunks: more rounds than are in flight.
 constexpr std::size_t count = 5 * chunk_bytes / sizeof(int);
 /// Longer than any wait that ends by itself, so that a hang shows as a TimeoutError.
 constexpr Timeout hang = 15s;
 
-/// A broadcast and a message go from rank 0, and the message to rank 1.
-enum class Traffic : std::uint8_t { all_reduce, broadcast, message };
+/// A broadcast goes from rank 0.
+enum class Traffic : std::uint8_t { all_reduce, broadcast };
 
 struct Scenario {
   int hosts;
   Traffic traffic;
-  Direction direction = Direction::receive;
   Stage stage = Stage::finish;
   int nth = 0;
 
   friend std::ostream& operator<<(std::ostream& stream, const Scenario& scenario) {
-    constexpr std::array names{"all_reduce", "broadcast", "message"};
-    return stream << names.at(static_cast<std::size_t>(scenario.traffic)) << "_on_"
+    return stream << (scenario.traffic == Traffic::broadcast ? "broadcast" : "all_reduce") << "_on_"
                   << scenario.hosts << "_hosts";
   }
 };
@@ -58,26 +53,11 @@ class NetworkFaults : public testing::TestWithParam<Scenario> {
     for (int rank = 0; rank < size; ++rank) buffers.push_back(input_of(rank));
   }
 
-  static bool is_message() { return GetParam().traffic == Traffic::message; }
-
-  /// What rank 0 sends or rank 1 receives, which every kind of traffic has.
-  static MemoryNetwork::Filter target(std::optional<int> nth = std::nullopt) {
-    return {.rank = GetParam().direction == Direction::send ? 0 : 1,
-            .lane = is_message() ? detail::message_lane
-                                 : detail::collective_lane(detail::Sequence::own),
-            .direction = GetParam().direction,
-            .nth = nth};
-  }
-
   Data& buffer(int rank) { return buffers.at(static_cast<std::size_t>(rank)); }
 
   detail::Call call(const Group& group, Timeout timeout = hang) {
     const std::span data(buffer(group.rank()));
     const CallOptions options = CallOptions().with_timeout(timeout);
-    if (is_message()) {
-      return group.rank() == 0 ? detail::send_call(data, 1, 0, options)
-                               : detail::receive_call(data, 0, 0, options);
-    }
     return GetParam().traffic == Traffic::broadcast
                ? detail::broadcast_call(data, 0, options)
                : detail::all_reduce_call(data, Op::sum, options);
@@ -91,14 +71,8 @@ class NetworkFaults : public testing::TestWithParam<Scenario> {
     return work;
   }
 
-  /// Runs `body` on the ranks that make the call. The others stay in the group meanwhile.
   void run(const std::function<void(Group&)>& body) {
-    std::latch finished(callers);
-    run_ranks(dealt(size, GetParam().hosts), network, [&](Group& group) {
-      if (group.rank() >= callers) return finished.wait();
-      EXPECT_NO_THROW(body(group));
-      finished.count_down();
-    });
+    run_ranks(dealt(size, GetParam().hosts), network, body);
   }
 
   /// Ends the stalled call by a timeout of rank 0's, and notes what the buffer holds then.
@@ -110,7 +84,7 @@ class NetworkFaults : public testing::TestWithParam<Scenario> {
   }
 
   void expect_no_write_since_error() {
-    for (int rank = 0; rank < callers; ++rank) {
+    for (int rank = 0; rank < size; ++rank) {
       EXPECT_TRUE(buffer(rank) == at_error.at(static_cast<std::size_t>(rank))) << "rank " << rank;
     }
   }
@@ -120,16 +94,14 @@ class NetworkFaults : public testing::TestWithParam<Scenario> {
     for (int rank = 1; GetParam().traffic == Traffic::all_reduce && rank < size; ++rank) {
       std::ranges::transform(right, input_of(rank), right.begin(), std::plus());
     }
-    for (int rank = 0; rank < callers; ++rank)
-      EXPECT_TRUE(buffer(rank) == right) << "rank " << rank;
+    for (int rank = 0; rank < size; ++rank) EXPECT_TRUE(buffer(rank) == right) << "rank " << rank;
   }
 
   const Setting small_chunks{"INSTEP_CHUNK_BYTES", std::to_string(chunk_bytes)};
   const int size = GetParam().hosts + 1;
-  const int callers = is_message() ? 2 : size;
   std::vector<Data> buffers;
   std::vector<Data> at_error = std::vector<Data>(static_cast<std::size_t>(size));
-  std::latch started{callers};
+  std::latch started{size};
   MemoryNetwork network;
 };
 
@@ -137,26 +109,15 @@ class StalledTransfer : public NetworkFaults {};
 
 INSTANTIATE_TEST_SUITE_P(
     Network, StalledTransfer,
-    testing::Values(
-        Scenario{.hosts = 2, .traffic = Traffic::all_reduce},
-        Scenario{.hosts = 3, .traffic = Traffic::all_reduce, .nth = 2},
-        Scenario{.hosts = 2, .traffic = Traffic::broadcast, .nth = 1},
-        Scenario{.hosts = 3, .traffic = Traffic::broadcast, .direction = Direction::send},
-        Scenario{.hosts = 2, .traffic = Traffic::message},
-        Scenario{.hosts = 3, .traffic = Traffic::message, .direction = Direction::send, .nth = 4}),
+    testing::Values(Scenario{.hosts = 2, .traffic = Traffic::all_reduce},
+                    Scenario{.hosts = 3, .traffic = Traffic::all_reduce, .nth = 2},
+                    Scenario{.hosts = 2, .traffic = Traffic::broadcast, .nth = 1},
+                    Scenario{.hosts = 3, .traffic = Traffic::broadcast, .nth = 4}),
     testing::PrintToStringParamName());
 
-TEST_P(StalledTransfer, IsAwaitedForAWhile) {
-  network.stall(target(GetParam().nth), 100ms);
-  const auto start = std::chrono::steady_clock::now();
-  run([&](Group& group) { Access::run(group, call(group)); });
-  EXPECT_GE(std::chrono::steady_clock::now() - start, 100ms);
-  expect_right_results();
-}
-
 TEST_P(StalledTransfer, KeepsEveryRankInTheCallUntilItLands) {
-  network.stall(target(GetParam().nth));
-  std::latch looked(callers);
+  network.stall(GetParam().nth);
+  std::latch looked(size);
   run([&](Group& group) {
     const Work work = start_until_fault(group);
     std::this_thread::sleep_for(20ms);
@@ -169,7 +130,7 @@ TEST_P(StalledTransfer, KeepsEveryRankInTheCallUntilItLands) {
 }
 
 TEST_P(StalledTransfer, EndsAtTheCallsTimeout) {
-  network.stall(target(GetParam().nth));
+  network.stall(GetParam().nth);
   run([&](Group& group) {
     const auto error = thrown_by<TimeoutError>([&] { Access::run(group, call(group, 200ms)); });
     EXPECT_THAT(error.what(), HasSubstr("the timeout of 0.2 s ran out"));
@@ -178,9 +139,9 @@ TEST_P(StalledTransfer, EndsAtTheCallsTimeout) {
 }
 
 TEST_P(StalledTransfer, WritesNoBufferWhenItLandsAfterAnError) {
-  network.stall(target(GetParam().nth));
-  std::latch raised(callers);
-  std::latch landed(callers);
+  network.stall(GetParam().nth);
+  std::latch raised(size);
+  std::latch landed(size);
   run([&](Group& group) {
     time_out(group);
     raised.arrive_and_wait();
@@ -194,15 +155,15 @@ TEST_P(StalledTransfer, WritesNoBufferWhenItLandsAfterAnError) {
 }
 
 TEST_P(StalledTransfer, OutlivesItsGroupAndThenWritesNoBuffer) {
-  network.stall(target(GetParam().nth));
+  network.stall(GetParam().nth);
   run([&](Group& group) { time_out(group); });
   EXPECT_GE(network.release(), 1);
   expect_no_write_since_error();
 }
 
 TEST_P(StalledTransfer, EndsWhenARankAbortsAndNamesIt) {
-  network.stall(target(GetParam().nth));
-  const int culprit = callers - 1;
+  network.stall(GetParam().nth);
+  const int culprit = size - 1;
   run([&](Group& group) {
     const Work work = start_until_fault(group);
     if (group.rank() == culprit) Access::abort(group);
@@ -214,8 +175,8 @@ TEST_P(StalledTransfer, EndsWhenARankAbortsAndNamesIt) {
 }
 
 TEST_P(StalledTransfer, EndsWhenARankLeavesAndNamesIt) {
-  network.stall(target(GetParam().nth));
-  const int culprit = target().rank.value();
+  network.stall(GetParam().nth);
+  const int culprit = 1;
   run([&](Group& group) {
     if (group.rank() == culprit) {
       // Without an exception, a rank would finish its collectives before it left.
@@ -236,67 +197,31 @@ TEST_P(StalledTransfer, EndsWhenARankLeavesAndNamesIt) {
 
 class FailedTransfer : public NetworkFaults {
  protected:
-  FailedTransfer() { network.fail(target(GetParam().nth), GetParam().stage); }
-
-  void expect_the_networks_error_on_every_rank() {
-    run([&](Group& group) {
-      const auto error = thrown_by<Error>([&] { Access::run(group, call(group)); });
-      EXPECT_THAT(error.what(), HasSubstr(MemoryNetwork::failure_text));
-      at_error.at(static_cast<std::size_t>(group.rank())) = buffer(group.rank());
-    });
-    expect_no_write_since_error();
-  }
-
-  void expect_a_lost_peer_to_be_named() {
-    const int culprit = 1 - target().rank.value();
-    run([&](Group& group) {
-      const Work work = start_until_fault(group);
-      if (group.rank() == culprit) Access::abort(group);
-      EXPECT_THAT(thrown_by<PeerLostError>([&] { work.wait(); }).ranks(), ElementsAre(culprit));
-    });
-  }
+  FailedTransfer() { network.fail(GetParam().nth, 1, GetParam().stage); }
 };
 
-class FailedCollective : public FailedTransfer {};
-class FailedMessage : public FailedTransfer {};
-
 // Few, since each waits a while for word of a lost rank.
-INSTANTIATE_TEST_SUITE_P(Network, FailedCollective,
-                         testing::Values(Scenario{.hosts = 2,
-                                                  .traffic = Traffic::broadcast,
-                                                  .direction = Direction::send,
-                                                  .stage = Stage::start},
-                                         Scenario{
-                                             .hosts = 3, .traffic = Traffic::all_reduce, .nth = 3}),
-                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(
+    Network, FailedTransfer,
+    testing::Values(Scenario{.hosts = 2, .traffic = Traffic::broadcast, .stage = Stage::start},
+                    Scenario{.hosts = 3, .traffic = Traffic::all_reduce, .nth = 3}),
+    testing::PrintToStringParamName());
 
-INSTANTIATE_TEST_SUITE_P(Network, FailedMessage,
-                         testing::Values(Scenario{.hosts = 2,
-                                                  .traffic = Traffic::message,
-                                                  .direction = Direction::send,
-                                                  .stage = Stage::start},
-                                         Scenario{
-                                             .hosts = 3, .traffic = Traffic::message, .nth = 4}),
-                         testing::PrintToStringParamName());
+TEST_P(FailedTransfer, EndsOnEveryRank) {
+  run([&](Group& group) {
+    const auto error = thrown_by<Error>([&] { Access::run(group, call(group)); });
+    EXPECT_THAT(error.what(), HasSubstr(MemoryNetwork::failure_text));
+    at_error.at(static_cast<std::size_t>(group.rank())) = buffer(group.rank());
+  });
+  expect_no_write_since_error();
+}
 
-TEST_P(FailedCollective, EndsOnEveryRank) { expect_the_networks_error_on_every_rank(); }
-TEST_P(FailedCollective, NamesAPeerThatGoesSoonAfter) { expect_a_lost_peer_to_be_named(); }
-
-// RemoteLink drops the error of a piece, so both ranks wait until their timeout, if they have one.
-TEST_P(FailedMessage, EndsOnEveryRank) { expect_the_networks_error_on_every_rank(); }
-TEST_P(FailedMessage, NamesAPeerThatGoesSoonAfter) { expect_a_lost_peer_to_be_named(); }
-
-TEST(StalledMessage, BlamesNoRankThatHasLeftAndHasNoPartInIt) {
-  MemoryNetwork network;
-  network.stall({.lane = detail::message_lane});
-  run_ranks(dealt(3, 3), network, [&](Group& group) {
-    if (group.rank() == 2) return;
-    Data data(count);
-    EXPECT_THROW(group.receive(std::span(data), 2), PeerLostError);
-    const Work work = group.rank() == 0 ? group.send_async(std::span(data), 1)
-                                        : group.receive_async(std::span(data), 0);
-    network.await_fault();
-    EXPECT_THAT(thrown_by<TimeoutError>([&] { work.wait(10ms); }).ranks(), IsEmpty());
+TEST_P(FailedTransfer, NamesAPeerThatGoesSoonAfter) {
+  const int culprit = 0;
+  run([&](Group& group) {
+    const Work work = start_until_fault(group);
+    if (group.rank() == culprit) Access::abort(group);
+    EXPECT_THAT(thrown_by<PeerLostError>([&] { work.wait(); }).ranks(), ElementsAre(culprit));
   });
 }
 

@@ -16,6 +16,16 @@ Placement dealt(int ranks, int hosts) {
   return placement;
 }
 
+detail::JoinRequest request_for(detail::Position position, int host, const MemoryNetwork& network) {
+  detail::JoinRequest request{.position = position,
+                              .process_state = std::make_shared<detail::ProcessState>()};
+  request.settings.host = std::to_string(host);
+  request.open_network = [open = network.opener()](const auto& asked) {
+    return open(asked.host.rank);
+  };
+  return request;
+}
+
 void run_ranks(const Placement& placement, const std::function<void(Group&)>& body) {
   run_ranks(placement, MemoryNetwork(), body);
 }
@@ -27,13 +37,7 @@ void run_ranks(const Placement& placement, const MemoryNetwork& network,
   const auto rank_main = [&](int rank, int host) {
     SCOPED_TRACE("rank " + std::to_string(rank) + " of " + std::to_string(size));
     try {
-      detail::JoinRequest request{.position = {rank, size},
-                                  .process_state = std::make_shared<detail::ProcessState>()};
-      request.settings.host = std::to_string(host);
-      request.connect_network = [endpoint = network.endpoint(rank)](const auto& asked) {
-        detail::Access::attach(detail::Access::group_with(asked.group), endpoint);
-      };
-      Group group = detail::join_by_store(store, request);
+      Group group = detail::join_by_store(store, request_for({rank, size}, host, network));
       body(group);
     } catch (const std::exception& error) {
       ADD_FAILURE() << error.what();

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "bootstrap/join.hpp"
 #include "instep/instep.hpp"
 
 namespace instep::test {
@@ -18,6 +19,9 @@ using Placement = std::vector<int>;
 
 /// Ranks dealt over `hosts` hosts in turn.
 Placement dealt(int ranks, int hosts = 1);
+
+/// For a rank that stands for a process of its own.
+detail::JoinRequest request_for(detail::Position position, int host, const MemoryNetwork& network);
 
 /// Runs `body` on every rank. An exception that escapes it fails the test.
 void run_ranks(const Placement& placement, const std::function<void(Group&)>& body);

@@ -38,7 +38,10 @@ struct Access {
   /// Uninitialised memory from the group's pool of shared buffers.
   static std::shared_ptr<std::byte> allocate(const Group& group, std::size_t bytes);
 
-  static void attach(const Group& group, const std::shared_ptr<Network>& network);
+  /// Passes a network from one library of this process to another, by a number that serves once.
+  static std::int64_t hand_over(std::shared_ptr<Network> network);
+  static std::shared_ptr<Network> take_over(std::int64_t handle);
+
   /// Finishes the queued collectives, then leaves the group.
   static void close(const Group& group);
   /// The same for all of this process's groups, the newest first.

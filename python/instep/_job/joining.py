@@ -13,7 +13,7 @@ from instep._job import leaving
 from instep._torch import adapter, c10d
 
 # The core decides when to give up. Gloo counts milliseconds in 32 bits, so this is about its most.
-_GLOO_CONNECT_TIMEOUT = timedelta(days=24)
+_GLOO_TIMEOUT = timedelta(days=24)
 
 
 def join(
@@ -29,7 +29,7 @@ def join(
     needs_network: bool = True,
 ) -> _core.Group:
     """`job_ranks` and, if there is one yet, `world` are given for a subgroup."""
-    joiner = _Joiner(store, rank, size, needs_adapter, needs_network)
+    joiner = _Joiner(store, needs_adapter, needs_network)
     server = _tcp_store_under(store)
     store_host = server.host if server else os.environ.get("MASTER_ADDR", "")
     seconds = None if timeout is None else timeout.total_seconds()
@@ -44,8 +44,6 @@ class _Joiner:
     """The core calls these on threads that it can leave behind."""
 
     store: dist.Store
-    rank: int
-    size: int
     needs_adapter: bool
     needs_network: bool
 
@@ -59,14 +57,12 @@ class _Joiner:
         if self.needs_adapter or spans_hosts:
             adapter.load()
 
-    def connect_network(self, group: int, name: str, address: str) -> None:
-        if not self.needs_network:
-            return
-        # A TCPStore serves one call at a time, and Gloo's may never end.
-        store = self.store.clone() if _tcp_store_under(self.store) else self.store
-        store = dist.PrefixStore(f"instep/gloo/{name}", store)
-        gloo = c10d.gloo_group(store, self.rank, self.size, address, _GLOO_CONNECT_TIMEOUT)
-        torch.ops.instep.attach_network(gloo.boxed(), group)
+
+def open_network(host: int, hosts: int, address: str) -> int:
+    """For the core, on a thread that it can leave behind. It passes the addresses on itself."""
+    gloo = c10d.gloo_group(dist.HashStore(), host, hosts, address, _GLOO_TIMEOUT)
+    handle: int = torch.ops.instep.hand_over_network(gloo.boxed())
+    return handle
 
 
 def _tcp_store_under(store: dist.Store) -> dist.TCPStore | None:

@@ -60,11 +60,14 @@ def all_groups() -> list[dist.ProcessGroup]:
 def gloo_group(
     store: dist.Store, rank: int, size: int, address: str, timeout: timedelta
 ) -> dist.ProcessGroup:
-    """A real Gloo group on `address`, which torch's list of groups does not know."""
+    """A real Gloo group on `address`, which torch's list of groups does not know.
+
+    It connects two ranks when they first exchange data.
+    """
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address, lazy_init=True)]
     options._timeout = timeout
-    options._threads = 1
+    options._threads = 2  # So that a transfer starts while the one before it ends.
     gloo = dist.ProcessGroupGloo(store, rank, size, options)
     group = dist.ProcessGroup(store, rank, size)
     group._register_backend(CPU, dist.ProcessGroup.BackendType.GLOO, gloo)

@@ -1,4 +1,4 @@
-#include "bootstrap/detached.hpp"
+#include "monitor/detached.hpp"
 
 #include <condition_variable>
 #include <mutex>
