@@ -30,6 +30,7 @@ void Carrier::start(std::size_t round, const Transfer& transfer) {
     if (error && !progress->error) progress->error = Error{*error};
     progress->bell.ring();
   };
+  has_been_used_ = true;
   std::unique_lock lock(progress_->mutex);
   ++progress_->running.at(round % buffers_.size());
   lock.unlock();
@@ -87,7 +88,10 @@ std::unique_ptr<Carrier> NetworkPool::take(std::uint64_t leaders, std::uint64_t 
 void NetworkPool::give_back(std::unique_ptr<Carrier> carrier) {
   Carriers closed;
   const std::scoped_lock lock(mutex_);
-  const std::uint64_t leaders = idle_.emplace_front(std::move(carrier))->leaders();
+  const std::uint64_t leaders = carrier->leaders();
+  const bool is_spare =
+      !carrier->has_been_used() && std::ranges::count(idle_, leaders, &Carrier::leaders) > 0;
+  (is_spare ? closed : idle_).push_front(std::move(carrier));
   std::size_t kept = 0;
   int alike = 0;
   move_picked(idle_, closed, [&](const Carrier& each) {

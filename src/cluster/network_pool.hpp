@@ -49,6 +49,7 @@ class Carrier {
   /// Whether all transfers of that round have ended well.
   [[nodiscard]] bool has_finished(std::size_t round) const;
   [[nodiscard]] bool is_idle() const;
+  [[nodiscard]] bool has_been_used() const { return has_been_used_; }
   [[nodiscard]] std::optional<Error> error() const;
 
  private:
@@ -61,6 +62,7 @@ class Carrier {
 
   std::uint64_t id_;
   std::uint64_t leaders_;
+  bool has_been_used_ = false;
   std::array<RoundBuffers, tuning::rounds_in_flight> buffers_;
   std::shared_ptr<Progress> progress_ = std::make_shared<Progress>();
   std::shared_ptr<Network> network_;

@@ -149,7 +149,8 @@ TEST(Groups, ShareTheirConnectionsAndNetworksAlsoWhenUsedInAnyOrder) {
     std::vector data(count, std::vector(50'000, 1));
     for (std::size_t at = 0; at < count; ++at) groups[at].all_reduce(std::span(data[at]), Op::sum);
     EXPECT_EQ(network.opened(), hosts * count);  // Each was tried once, and none made since.
-    EXPECT_LE(network.still_open(), hosts * 3);
+    groups[0].barrier();
+    EXPECT_EQ(network.still_open(), hosts);
     EXPECT_LT(channel_of(groups[0])->traffic().connections, count);
     groups[0].barrier();
 
