@@ -27,7 +27,7 @@ def rank_main() -> None:
     gloo = timing.gloo_group()
     rows = []
     for size in SIZES:
-        row = timing.against_gloo(timing.size(size), all_reduce.compare(size, gloo, repeats=3))
+        row = timing.against_gloo(timing.size(size), all_reduce.compare(size, gloo, repeats=7))
         rows.append(row + [timing.size(wire_bytes(size, group)) for group in (None, gloo)])
     if instep.rank() == 0:
         header = [*timing.AGAINST_GLOO, "instep's bytes", "Gloo's bytes"]

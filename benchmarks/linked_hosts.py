@@ -58,6 +58,9 @@ class LinkedHosts(contextlib.ExitStack):
     def cut(self) -> None:
         _run("ip", "-n", self.names[1], "link", "set", DEVICE, "down")
 
+    def mend(self) -> None:
+        _run("ip", "-n", self.names[1], "link", "set", DEVICE, "up")
+
     def start(self, script: Path, per_host: int, **settings: str) -> list[subprocess.Popen[str]]:
         """Runs the script as each rank. Any that is left is killed with the hosts."""
         job = {

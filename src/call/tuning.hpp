@@ -41,7 +41,7 @@ inline constexpr Cut crowded      {1,     1 * MiB,   1 * MiB};    // A step cost
 // `least_round_a_host` for each host, or more than `network_chunk`.
 inline constexpr std::size_t network_chunk = 4 * MiB;
 inline constexpr std::size_t network_rounds = 8;
-inline constexpr std::size_t least_round_a_host = 256 * KiB;
+inline constexpr std::size_t least_round_a_host = 1 * MiB;
 inline constexpr std::size_t rounds_in_flight = 3;
 // Up to here, a call's data goes by the control channel: one host's partial results, or all blocks.
 inline constexpr std::size_t small_reduction = 64 * KiB;

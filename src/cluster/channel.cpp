@@ -127,6 +127,12 @@ bool Channel::is_delivered(std::uint64_t inbox) {
   });
 }
 
+bool Channel::is_lagging() {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(dialled_,
+                             [](const auto& each) { return each.second->connection.is_lagging(); });
+}
+
 Channel::Traffic Channel::traffic() {
   const std::scoped_lock lock(mutex_);
   return {frames_sent_, lines_.size()};

@@ -61,6 +61,8 @@ class Channel {
   std::size_t unsent_bytes(std::uint64_t station);
   /// Whether all that the inbox has sent would arrive even if this process ended now.
   bool is_delivered(std::uint64_t inbox);
+  /// Whether the network is holding back something that this process has sent.
+  bool is_lagging();
   Traffic traffic();
 
   /// Ends the thread and all connections, as the end of the process would.

@@ -66,6 +66,8 @@ class Connection {
   [[nodiscard]] std::size_t unsent_bytes() const { return unsent_bytes_; }
   /// Whether the other host's kernel has all that was sent.
   [[nodiscard]] bool is_delivered() const;
+  /// Whether, at the last check, something had been waiting a while for the network.
+  [[nodiscard]] bool is_lagging() const { return is_lagging_; }
   /// How its process went, as the rest of a sentence.
   [[nodiscard]] const std::optional<std::string>& loss() const { return loss_; }
 
@@ -92,6 +94,8 @@ class Connection {
   bool is_open_ = false;
   Instant made_ = Instant::clock::now();
   Instant dialled_ = made_;
+  Instant delivered_ = made_;
+  bool is_lagging_ = false;
   os::Fd probe_;
   Instant probed_;
   std::optional<Instant> asks_since_;

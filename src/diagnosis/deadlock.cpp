@@ -22,7 +22,8 @@ bool can_end(const WaitReport& wait, const Processes& stuck) {
 Processes stuck_processes(const Reports& reports, bool free_threads_help) {
   Processes stuck;
   for (const auto& [process, report] : reports) {
-    if (!report.waits.empty() && !(free_threads_help && report.has_free_thread)) {
+    if (!report.waits.empty() && !report.is_lagging &&
+        !(free_threads_help && report.has_free_thread)) {
       stuck.insert(process);
     }
   }

@@ -70,6 +70,7 @@ struct Report {
   std::uint64_t job = 0;
   int job_size = 0;
   bool has_free_thread = false;  ///< One that is not waiting, and might make a call.
+  bool is_lagging = false;       ///< The network holds back what it has sent, which may end a wait.
   std::vector<WaitReport> waits;
   std::string last_call;
   std::string last_group;
@@ -78,8 +79,8 @@ struct Report {
 
   static auto fields(auto& self) {
     return std::tie(self.identity, self.pid, self.job, self.job_size, self.has_free_thread,
-                    self.waits, self.last_call, self.last_group, self.seconds_since_call,
-                    self.seconds_awaited);
+                    self.is_lagging, self.waits, self.last_call, self.last_group,
+                    self.seconds_since_call, self.seconds_awaited);
   }
 };
 

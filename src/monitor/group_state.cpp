@@ -82,6 +82,21 @@ void GroupState::collect(Reports& reports) {
   }
 }
 
+void GroupState::correct(Reports& reports) const {
+  std::map<std::uint64_t, Progress> known;
+  for (auto& [process, report] : reports) {
+    for (WaitReport& wait : report.waits) {
+      if (remote_ == nullptr || wait.group != id_ || wait.any || wait.stage == 0) continue;
+      for (const int rank : known.empty() ? everyone_ : Ranks()) {
+        known.emplace(identity(rank).process, progress(rank));
+      }
+      std::erase_if(wait.awaited, [&](const Identity& peer) {
+        return known[peer.process].has_reached(wait.stage);
+      });
+    }
+  }
+}
+
 void GroupState::adopt(const Failure& failure) {
   GroupSlot& group = local_.status.group();
   const std::scoped_lock lock(mutex_);

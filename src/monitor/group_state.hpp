@@ -32,6 +32,7 @@ class GroupState final : public Members {
   [[nodiscard]] Identity identity(int rank) const override;
   std::vector<PeerState> states(const Ranks& ranks) override;
   void collect(Reports& reports) override;
+  void correct(Reports& reports) const override;
   Failure record(const Failure& found) override;
   void leave(const std::string& how) override;
 

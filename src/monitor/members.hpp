@@ -31,6 +31,8 @@ class Members {
   virtual std::vector<PeerState> states(const Ranks& ranks) = 0;
   /// Adds the latest reports to `reports`, without waiting.
   virtual void collect(Reports& reports) = 0;
+  /// Drops from the waits for this group's calls those ranks that are known to have come since.
+  virtual void correct(Reports& /*reports*/) const {}
   /// Ends the group for all, and returns the cause to report: an earlier one wins.
   virtual Failure record(const Failure& failure) = 0;
   /// Tells the others that this rank has gone. `how` completes a sentence about it.

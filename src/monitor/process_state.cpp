@@ -40,6 +40,11 @@ void ProcessState::set_job(std::uint64_t job, Position position) {
   publish();
 }
 
+void ProcessState::set_lagging(bool is_lagging) {
+  const std::scoped_lock lock(report_mutex_);
+  if (std::exchange(report_.is_lagging, is_lagging) != is_lagging) publish();
+}
+
 void ProcessState::note_late(Instant since, Instant made) {
   if (made <= since) return;
   const std::scoped_lock lock(report_mutex_);
@@ -100,6 +105,7 @@ Reports ProcessState::reports(Members& waiting) {
   waiting.collect(reports);
   const std::scoped_lock lock(groups_mutex_);
   for (Members* group : groups_) group->collect(reports);
+  for (const Members* group : groups_) group->correct(reports);
   return reports;
 }
 

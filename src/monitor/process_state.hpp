@@ -28,6 +28,8 @@ class ProcessState {
   [[nodiscard]] bool crowded() const { return crowded_.load(std::memory_order_relaxed); }
   void set_crowded(bool crowded) { crowded_.store(crowded, std::memory_order_relaxed); }
 
+  /// See Report::is_lagging.
+  void set_lagging(bool is_lagging);
   void set_job(std::uint64_t job, Position position);
 
   /// Others have waited from `since` for a call that this process made at `made`. A span of time

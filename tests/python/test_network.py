@@ -6,6 +6,11 @@ import pytest
 
 import linked_hosts
 
+pytestmark = [
+    pytest.mark.skipif(not linked_hosts.is_possible(), reason="needs to make namespaces"),
+    pytest.mark.timeout(120),
+]
+
 ENDLESS = """
 import instep, torch, torch.distributed as dist
 instep.init()
@@ -21,8 +26,6 @@ except instep.PeerLostError as error:
 """
 
 
-@pytest.mark.skipif(not linked_hosts.is_possible(), reason="takes the privilege to make namespaces")
-@pytest.mark.timeout(120)
 def test_a_link_cut_in_a_transfer_makes_all_ranks_raise_and_exit(tmp_path):
     (script := tmp_path / "endless.py").write_text(ENDLESS)
     with linked_hosts.LinkedHosts() as hosts:
@@ -37,3 +40,43 @@ def test_a_link_cut_in_a_transfer_makes_all_ranks_raise_and_exit(tmp_path):
             shown = rank.stdout.read()
             assert "down or cut off" in shown
             assert shown.startswith(("[2", "[3") if number < 2 else ("[0", "[1"))
+
+
+THROUGH_AN_OUTAGE = """
+import sys, pathlib, instep, torch, torch.distributed as dist
+instep.init()
+def ping_pong(data):
+    for sends in [instep.rank() < 2, instep.rank() >= 2] * 100:
+        (dist.send if sends else dist.recv)(data, instep.rank() ^ 2)
+print("joined", flush=True)
+while not instep.once(pathlib.Path(sys.argv[0]).with_name("mended").exists):
+    {call}
+    assert data.eq(4).all()
+print("done")
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "dist.all_reduce(data := torch.ones(1))",
+        "dist.all_reduce(data := torch.ones(1 << 20))",
+        "dist.all_reduce(data := torch.ones(1 << 15), group=dist.new_group())",
+        "ping_pong(data := torch.full([1], 4.0))",
+    ],
+    ids=["small", "large", "joining", "messages"],
+)
+def test_an_outage_shorter_than_the_host_timeout_is_no_error(tmp_path, call):
+    (script := tmp_path / "job.py").write_text(THROUGH_AN_OUTAGE.format(call=call))
+    with linked_hosts.LinkedHosts() as hosts:
+        ranks = hosts.start(script, 2, INSTEP_HOST_TIMEOUT="6")
+        for rank in ranks:
+            assert next(line for line in rank.stdout if "Gloo" not in line) == "joined\n"
+        time.sleep(0.3)
+        hosts.cut()
+        time.sleep(3.5)  # The kernel's next repeat then comes only after the timeout.
+        hosts.mend()
+        (tmp_path / "mended").touch()
+        for rank in ranks:
+            assert rank.wait(40) == 0
+            assert rank.stdout.read().endswith("done\n")
