@@ -37,6 +37,12 @@ TEST(FindDeadlock, ARankThatRunsOrHasNoReportEndsAChain) {
   EXPECT_THAT(cycle_in(reports_of({{wait_for({1})}, {wait_for({})}})), IsEmpty());
 }
 
+TEST(FindDeadlock, WhatTheNetworkHoldsBackMayEndACycle) {
+  Reports reports = reports_of({{wait_for({1})}, {wait_for({0})}});
+  reports[process_of(1)].is_lagging = true;
+  EXPECT_THAT(cycle_in(reports), IsEmpty());
+}
+
 TEST(FindDeadlock, ARankMayWaitForItself) {
   EXPECT_THAT(cycle_in(reports_of({{wait_for({0})}})), ElementsAre(0));
 }
