@@ -388,7 +388,7 @@ def test_accelerate_trains_as_one_process_and_evaluates_each_sample_once(results
 def test_trainer_trains_and_predicts_as_one_process(results, ranks):
     (want,) = results(serial_transformers, 1)
     for got in results(trainer_against_serial, ranks):
-        assert_close(got, want, rtol=1e-4, atol=1e-5)
+        assert_close(got, want, rtol=1e-4, atol=5e-5)  # Rounding reaches 1.1e-5 on some CPUs.
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
