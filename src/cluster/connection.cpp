@@ -71,7 +71,8 @@ void Connection::advance() {
     const std::size_t count =
         os::write_some(socket_, std::string_view(unsent_.front()).substr(written_));
     unsent_bytes_ -= count;
-    if ((written_ += count) < unsent_.front().size()) return;
+    written_ += count;
+    if (written_ < unsent_.front().size()) return;
     unsent_.pop_front();
     written_ = 0;
   }
@@ -132,10 +133,10 @@ bool Connection::is_host_heard() {
   const Seconds silence = silence_since(socket_, made_);
   if (!endpoint_ || silence < limit / 4 || os::undelivered_bytes(socket_) == 0) {
     probe_ = {};
-    asks_since_.reset();
+    asks_since_ = Instant::max();
     return silence < limit;
   }
-  if (!asks_since_) asks_since_ = now;  // Late, if this process was stopped.
+  asks_since_ = std::min(asks_since_, now);  // Late, if this process was stopped.
   const bool answers = probe_ && os::state_of_dialling(probe_) == os::Dialling::open;
   if (!answers && now - probed_ > between_dials / 4.0) {
     probe_ = dial();
@@ -143,7 +144,7 @@ bool Connection::is_host_heard() {
   }
   // A receiver that has no room is only slow. Data that is lost again and again is another matter.
   const bool is_stuck = os::is_retransmitting(socket_) && silence > 3 * limit;
-  return silence < limit || now - *asks_since_ < limit / 2 ||
+  return silence < limit || now - asks_since_ < limit / 2 ||
          (answers && silence_since(probe_, probed_) < limit && !is_stuck);
 }
 

@@ -98,7 +98,7 @@ class Connection {
   bool is_lagging_ = false;
   os::Fd probe_;
   Instant probed_;
-  std::optional<Instant> asks_since_;
+  Instant asks_since_ = Instant::max();
   std::deque<std::string> unsent_;
   std::size_t written_ = 0;  // Of the first.
   std::size_t unsent_bytes_ = 0;

@@ -1,5 +1,7 @@
 #include "cluster/control.hpp"
 
+#include "monitor/process_state.hpp"
+
 namespace instep::detail {
 namespace {
 

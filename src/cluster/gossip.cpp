@@ -149,7 +149,7 @@ void Gossip::say_goodbye(const std::string& how) {
   news.failures = failures_;
   news.partings.push_back(parting);
   goodbye_ = wire::encode(news);
-  for (const int rank : parting.addressees) post(rank, Topic::news, *goodbye_);
+  for (const int rank : parting.addressees) post(rank, Topic::news, goodbye_.value());
 }
 
 void Gossip::flush() {
@@ -165,7 +165,7 @@ void Gossip::flush() {
 void Gossip::on_frame_from(int rank) {
   const std::scoped_lock lock(mutex_);
   peer(rank).owes_goodbye = true;
-  if (goodbye_ && !peer(rank).is_addressee) post(rank, Topic::news, *goodbye_);
+  if (goodbye_ && !peer(rank).is_addressee) post(rank, Topic::news, goodbye_.value());
 }
 
 void Gossip::on_news(int rank, const News& news) {

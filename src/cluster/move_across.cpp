@@ -73,7 +73,7 @@ class Mover {
       const std::size_t bytes = piece_bytes(block, round);
       if (bytes == 0) continue;
       use(Label{me, to_all_ ? everybody : to, bytes - sizeof(Label)},
-          block->data + (round * width_));
+          block.value().data + (round * width_));
     }
   }
 
@@ -122,7 +122,7 @@ class Mover {
   }
 
   void start(std::size_t round) {
-    Sizes& sizes = sizes_[round % sizes_.size()] = expected(round);
+    const Sizes& sizes = sizes_[round % sizes_.size()] = expected(round);
     if (!leaders_.includes_me()) {
       collect(round, [](std::size_t) { return Bytes(); });
     } else if (!to_all_) {

@@ -15,7 +15,7 @@ class FunctionRef<Result(Arguments...)> {
   template <class Callable>
     requires(!std::is_same_v<Callable, FunctionRef>)
   FunctionRef(const Callable& callable)
-      : callable_(&callable), invoke_([](const void* erased, Arguments... arguments) -> Result {
+      : callable_(&callable), invoke_([](const void* erased, Arguments&&... arguments) -> Result {
           return (*static_cast<const Callable*>(erased))(std::forward<Arguments>(arguments)...);
         }) {}
 
@@ -25,7 +25,7 @@ class FunctionRef<Result(Arguments...)> {
 
  private:
   const void* callable_;
-  Result (*invoke_)(const void*, Arguments...);
+  Result (*invoke_)(const void*, Arguments&&...);
 };
 
 }  // namespace instep::detail
