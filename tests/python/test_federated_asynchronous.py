@@ -8,15 +8,10 @@ import torch
 
 import instep
 from federated_kit import Numbers, add_one, assert_all_equal, copy_of, network, train
-from harness import die, launch, run
+from harness import die, launch, run, wait_for
 from instep import federated
 
 LARGE = 100_000  # Too many numbers for a message that is sent without its receive.
-
-
-def wait_for(path):
-    while not path.exists():
-        time.sleep(0.005)
 
 
 def replay(strategy, history):
