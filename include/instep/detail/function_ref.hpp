@@ -19,6 +19,7 @@ class FunctionRef<Result(Arguments...)> {
           return (*static_cast<const Callable*>(erased))(std::forward<Arguments>(arguments)...);
         }) {}
 
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): forwarding moves a value.
   Result operator()(Arguments... arguments) const {
     return invoke_(callable_, std::forward<Arguments>(arguments)...);
   }
