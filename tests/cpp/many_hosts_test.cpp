@@ -3,10 +3,12 @@
 #include <sys/resource.h>
 
 #include <bit>
+#include <future>
 #include <iostream>
 #include <latch>
 #include <numeric>
 #include <random>
+#include <set>
 
 #include "cluster/channel.hpp"
 #include "group/core.hpp"
@@ -49,6 +51,55 @@ class ManyHosts : public testing::TestWithParam<int> {
 
 INSTANTIATE_TEST_SUITE_P(Some, ManyHosts, testing::Values(7, 21));
 INSTANTIATE_TEST_SUITE_P(Huge, ManyHosts, testing::Values(256));
+
+/// One rank's view of a store. Only that rank's thread uses it, until the rank has joined.
+class CountingStore final : public detail::Store {
+ public:
+  explicit CountingStore(std::shared_ptr<detail::Store> store) : store_(std::move(store)) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    note(key);
+    store_->set(key, value);
+  }
+
+  std::optional<std::string> get(const std::string& key) override {
+    note(key);
+    return store_->get(key);
+  }
+
+  std::set<std::string> keys;
+  std::size_t operations = 0;
+
+ private:
+  void note(const std::string& key) {
+    keys.insert(key);
+    ++operations;
+  }
+
+  std::shared_ptr<detail::Store> store_;
+};
+
+TEST_P(ManyHosts, OnlyRankZeroReadsEveryRanksKeyInJoining) {
+  const MemoryNetwork network;
+  const auto store = std::make_shared<MemoryStore>();
+  std::vector<std::shared_ptr<CountingStore>> views;
+  std::vector<std::future<Group>> groups;
+  for (int rank = 0; rank < hosts; ++rank) {
+    views.push_back(std::make_shared<CountingStore>(store));
+    groups.push_back(std::async(std::launch::async, [&, rank, view = views.back()] {
+      return detail::join_by_store(view, request_for({rank, hosts}, rank, network));
+    }));
+  }
+  for (const auto& group : groups) group.wait();
+  std::size_t operations = 0;
+  for (std::size_t rank = 0; rank < views.size(); ++rank) {
+    EXPECT_EQ(groups[rank].get().size(), hosts);
+    EXPECT_EQ(views[rank]->keys.size(), rank == 0 ? hosts : 2);
+    operations += views[rank]->operations;
+  }
+  // Ranks look again while they wait, so this count moves with the timing.
+  std::cout << "store operations: " << operations << "\n";
+}
 
 TEST_P(ManyHosts, SumsTakeLogarithmicRoundsAndConnections) {
   std::mutex mutex;
