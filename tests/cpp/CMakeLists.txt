@@ -21,4 +21,8 @@ set_target_properties(instep_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_S
 set_source_files_properties(memory_network.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 include(GoogleTest)
-gtest_discover_tests(instep_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 240)
+gtest_discover_tests(instep_tests DISCOVERY_MODE PRE_TEST TEST_FILTER "-Huge*"
+  PROPERTIES TIMEOUT 240)
+# The idle checks of 256 hosts take much of two cores, and beside another such test all of them.
+gtest_discover_tests(instep_tests DISCOVERY_MODE PRE_TEST TEST_FILTER "Huge*"
+  PROPERTIES TIMEOUT 240 RUN_SERIAL ON)

@@ -2,8 +2,8 @@
 #include <gmock/gmock.h>
 #include <sys/resource.h>
 
+#include <atomic>
 #include <bit>
-#include <future>
 #include <iostream>
 #include <latch>
 #include <numeric>
@@ -82,23 +82,19 @@ class CountingStore final : public detail::Store {
 TEST_P(ManyHosts, OnlyRankZeroReadsEveryRanksKeyInJoining) {
   const MemoryNetwork network;
   const auto store = std::make_shared<MemoryStore>();
-  std::vector<std::shared_ptr<CountingStore>> views;
-  std::vector<std::future<Group>> groups;
-  for (int rank = 0; rank < hosts; ++rank) {
-    views.push_back(std::make_shared<CountingStore>(store));
-    groups.push_back(std::async(std::launch::async, [&, rank, view = views.back()] {
-      return detail::join_by_store(view, request_for({rank, hosts}, rank, network));
-    }));
-  }
-  for (const auto& group : groups) group.wait();
-  std::size_t operations = 0;
-  for (std::size_t rank = 0; rank < views.size(); ++rank) {
-    EXPECT_EQ(groups[rank].get().size(), hosts);
-    EXPECT_EQ(views[rank]->keys.size(), rank == 0 ? hosts : 2);
-    operations += views[rank]->operations;
-  }
+  std::atomic<std::size_t> operations = 0;  // Relaxed: it only counts.
+  const auto rank_main = [&](int rank) {
+    const auto view = std::make_shared<CountingStore>(store);
+    EXPECT_EQ(detail::join_by_store(view, request_for({rank, hosts}, rank, network)).size(), hosts);
+    EXPECT_EQ(view->keys.size(), rank == 0 ? hosts : 2);
+    operations.fetch_add(view->operations, std::memory_order_relaxed);
+  };
+  std::vector<std::jthread> threads;
+  threads.reserve(static_cast<std::size_t>(hosts));
+  for (int rank = 0; rank < hosts; ++rank) threads.emplace_back(rank_main, rank);
+  threads.clear();
   // Ranks look again while they wait, so this count moves with the timing.
-  std::cout << "store operations: " << operations << "\n";
+  std::cout << "store operations: " << operations.load(std::memory_order_relaxed) << "\n";
 }
 
 TEST_P(ManyHosts, SumsTakeLogarithmicRoundsAndConnections) {
