@@ -1,3 +1,5 @@
+cmake_minimum_required(VERSION 3.22)  # For TEST_FILTER.
+
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
   include(FetchContent)
