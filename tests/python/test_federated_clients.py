@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import math
 import pickle
 import time
@@ -96,6 +97,7 @@ def test_a_model_may_be_all_local(strategy):
 def test_states_are_spread_over_the_ranks_also_with_a_checkpoint(tmp_path):
     def train(model, client):
         time.sleep(0.02)
+        gc.collect(1)  # torch 2.9 leaves what it has saved in a reference cycle.
         client.state["large"] = torch.full((1 << 18,), float(client.round))
         return 1
 
@@ -104,7 +106,9 @@ def test_states_are_spread_over_the_ranks_also_with_a_checkpoint(tmp_path):
         list(federated.rounds(Numbers(), train, rounds=rounds, clients=90, checkpoint=tmp_path))
         return (peak_memory() - start) >> 20
 
-    assert max(run(job, 3, 1) + run(job, 3, 2)) < 85
+    # A rank holds its 30 MiB twice in the second round. With all states it would hold 90 and 180.
+    assert max(run(job, 3, 1)) < 75
+    assert max(run(job, 3, 2)) < 110
 
 
 def meddle(model):
