@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "diagnosis/words.hpp"
 #include "os/tcp_socket.hpp"
@@ -122,22 +123,21 @@ std::optional<std::string> FormingGroup::loss_of(Watched& peer) const {
   const auto watched_for = Clock::now() - peer.since;
   if (endpoint.port == 0 || (!peer.probe && watched_for < before_probing)) return std::nullopt;
 
-  const Seconds host_timeout = request_.settings.host_timeout;
-  std::string nothing;
-  const bool open = peer.probe && os::read_some(peer.probe, nothing, 1);
-  // A port drops its oldest silent callers, so only a second refusal in a row is a loss.
-  const bool refused = !open && peer.reconnected && watched_for < std::chrono::seconds(1);
-  if (refused ||
-      (open && watched_for > host_timeout && os::silence_of(peer.probe) > host_timeout)) {
-    return unreachable_at(endpoint.address);
+  if (peer.probe) {
+    peer.probe->advance();
+    peer.probe->check();
+    if (peer.probe->loss()) return unreachable_at(endpoint.address);
+    std::string nothing;
+    if (!peer.probe->is_open() || os::read_some(peer.probe->socket(), nothing, 1)) {
+      return std::nullopt;
+    }
+    // A port drops its oldest silent callers, so only a second closing in a row is a loss.
+    if (std::exchange(peer.reconnected, true) && watched_for < std::chrono::seconds(1)) {
+      return unreachable_at(endpoint.address);
+    }
   }
-  if (!open) {
-    peer.reconnected = static_cast<bool>(peer.probe);
-    peer.probe = os::connect_to(endpoint.address, endpoint.port);
-    peer.since = Clock::now();
-    os::keep_in_touch(peer.probe,
-                      std::chrono::duration_cast<std::chrono::seconds>(host_timeout / 10));
-  }
+  peer.probe = std::make_unique<Connection>(endpoint, request_.settings.host_timeout);
+  peer.since = Clock::now();
   return std::nullopt;
 }
 

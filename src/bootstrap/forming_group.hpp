@@ -3,6 +3,7 @@
 
 #include "bootstrap/join.hpp"
 #include "bootstrap/peer_info.hpp"
+#include "cluster/connection.hpp"
 #include "monitor/detached.hpp"
 #include "monitor/wait.hpp"
 
@@ -49,7 +50,7 @@ class FormingGroup final : public Members, public Wait, public Waiter {
   struct Watched {
     PeerInfo info;
     std::optional<os::ProcessHandle> process = std::nullopt;
-    os::Fd probe = {};  ///< A connection to its port that carries nothing.
+    std::unique_ptr<Connection> probe = {};  ///< A connection to its port that carries nothing.
     Clock::time_point since = Clock::now();
     bool reconnected = false;
     std::optional<std::string> loss = std::nullopt;

@@ -80,3 +80,26 @@ def test_an_outage_shorter_than_the_host_timeout_is_no_error(tmp_path, call):
         for rank in ranks:
             assert rank.wait(40) == 0
             assert rank.stdout.read().endswith("done\n")
+
+
+OUTAGE_BEFORE_THE_FIRST_PROBE = """
+import subprocess, time, instep, torch, torch.distributed as dist
+instep.init()
+dist.barrier()
+if instep.rank() == 3:
+    time.sleep(0.03)  # The others have found each other, and will soon ask whether they still live.
+    for state in ("down", "up"):
+        subprocess.run(["ip", "link", "set", "{device}", state], check=True)
+        time.sleep(1.5)
+dist.all_reduce(data := torch.ones(1), group=dist.new_group())
+print(data.item())
+"""
+
+
+def test_an_address_without_a_route_is_no_dead_rank_while_a_group_forms(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(OUTAGE_BEFORE_THE_FIRST_PROBE.format(device=linked_hosts.DEVICE))
+    with linked_hosts.LinkedHosts() as hosts:
+        for rank in hosts.start(script, 2, INSTEP_HOST_TIMEOUT="10"):
+            assert rank.wait(60) == 0
+            assert rank.stdout.read().endswith("4.0\n")
