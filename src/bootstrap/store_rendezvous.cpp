@@ -8,11 +8,13 @@
 #include "call/wire.hpp"
 #include "diagnosis/absence.hpp"
 #include "monitor/detached.hpp"
+#include "monitor/process_state.hpp"
 
 namespace instep::detail {
 namespace {
 
 constexpr int ranks_that_look_each_tick = 64;
+constexpr std::chrono::milliseconds least_store_lag{250};
 
 struct Session {
   PeerInfo leader;
@@ -38,6 +40,7 @@ std::string prefix_for(const Ranks& members) {
 struct Findings {
   std::mutex mutex;
   Ranks missing{0};
+  Instant asks_since = Instant::clock::now();  ///< The maximum between two looks at the store.
   std::map<int, PeerInfo> to_watch;
   std::optional<Failure> failure;
   Peers peers;
@@ -63,7 +66,9 @@ class Protocol {
       const auto now = std::chrono::steady_clock::now();
       if (std::exchange(has_news_, false)) changed = now;
       const std::chrono::nanoseconds time = std::chrono::microseconds(200) + ((now - changed) / 4);
+      note_asking(Instant::max());
       if (!Detached::pause(stop, std::min(time, longest_pause()))) return;
+      note_asking(Instant::clock::now());
     }
     // So that a later job on this store does not take this process's end for a rank's.
     if (me_.rank != 0) store_->set(key_of(me_.rank), "");
@@ -78,6 +83,11 @@ class Protocol {
   }
 
  private:
+  void note_asking(Instant since) {
+    const std::scoped_lock lock(findings_->mutex);
+    findings_->asks_since = since;
+  }
+
   /// It grows with the group, so that the store gets no more looks a second from a large one.
   [[nodiscard]] std::chrono::nanoseconds longest_pause() const {
     return tuning::tick * std::max(1, me_.size / ranks_that_look_each_tick);
@@ -223,8 +233,13 @@ Peers rendezvous_by_store(const std::shared_ptr<Store>& store, FormingGroup& for
                          rank = forming.me().rank](const std::stop_token& stop) {
     run_protocol(*protocol, *findings, rank, stop);
   });
+  // While the store is slow to answer, those who seem missing may be there: that is no deadlock.
+  const auto set_lagging = [&](bool is_lagging) {
+    forming.request().process_state->set_lagging(ProcessState::Lag::store, is_lagging);
+  };
   const auto look = [&] {
     const std::scoped_lock lock(findings->mutex);
+    set_lagging(findings->asks_since < Instant::clock::now() - least_store_lag);
     for (const auto& [rank, info] : std::exchange(findings->to_watch, {}))
       forming.watch(rank, info);
     return findings->missing;
@@ -232,10 +247,12 @@ Peers rendezvous_by_store(const std::shared_ptr<Store>& store, FormingGroup& for
   try {
     forming.await(thread, look);
   } catch (const std::exception&) {
+    set_lagging(false);
     const std::scoped_lock lock(findings->mutex);
     findings->failure = forming.failure();
     throw;
   }
+  set_lagging(false);
   return std::move(findings->peers);
 }
 

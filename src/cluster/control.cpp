@@ -32,7 +32,7 @@ Control::Control(GroupState& group_state, std::shared_ptr<Inbox> inbox,
 Control::~Control() {
   gossip_.say_goodbye("could not be set up");  // A whole group has said its own.
   inbox_->close();
-  group_state_.process_state().set_lagging(false);
+  group_state_.process_state().set_lagging(ProcessState::Lag::control, false);
 }
 
 void Control::send_round(int rank, Sequence sequence, std::string_view bytes) {

@@ -118,7 +118,8 @@ void Gossip::inquire(bool urgent) {
 void Gossip::answer(std::uint64_t inquiry) {
   inquiry_ = inquiry;
   inquired_at_ = Instant::clock::now();
-  group_state_.process_state().set_lagging(inbox_.channel().is_lagging());
+  group_state_.process_state().set_lagging(ProcessState::Lag::control,
+                                           inbox_.channel().is_lagging());
   Report report = read_board(group_state_.process_state().board().memory()).value_or(Report{});
   std::ranges::for_each(report.waits, shorten);
   take(Standing{

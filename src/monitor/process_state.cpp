@@ -40,9 +40,11 @@ void ProcessState::set_job(std::uint64_t job, Position position) {
   publish();
 }
 
-void ProcessState::set_lagging(bool is_lagging) {
+void ProcessState::set_lagging(Lag lag, bool is_lagging) {
   const std::scoped_lock lock(report_mutex_);
-  if (std::exchange(report_.is_lagging, is_lagging) != is_lagging) publish();
+  (lag == Lag::control ? control_lags_ : store_lags_) = is_lagging;
+  const bool any = control_lags_ || store_lags_;
+  if (std::exchange(report_.is_lagging, any) != any) publish();
 }
 
 void ProcessState::note_late(Instant since, Instant made) {

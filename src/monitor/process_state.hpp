@@ -28,8 +28,9 @@ class ProcessState {
   [[nodiscard]] bool crowded() const { return crowded_.load(std::memory_order_relaxed); }
   void set_crowded(bool crowded) { crowded_.store(crowded, std::memory_order_relaxed); }
 
-  /// See Report::is_lagging.
-  void set_lagging(bool is_lagging);
+  /// See Report::is_lagging. After an outage, each connection recovers at its own time.
+  enum class Lag : std::uint8_t { control, store };
+  void set_lagging(Lag lag, bool is_lagging);
   void set_job(std::uint64_t job, Position position);
 
   /// Others have waited from `since` for a call that this process made at `made`. A span of time
@@ -76,6 +77,8 @@ class ProcessState {
   const Activity activity_ = std::make_shared<char>();
 
   std::mutex report_mutex_;
+  bool control_lags_ = false;
+  bool store_lags_ = false;
   Report report_;
   std::map<std::uint64_t, WaitReport> waits_;
   int language_threads_ = 0;

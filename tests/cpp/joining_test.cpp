@@ -7,6 +7,7 @@
 
 #include "bootstrap/peer_info.hpp"
 #include "call/wire.hpp"
+#include "group/core.hpp"
 #include "memory_network.hpp"
 #include "memory_store.hpp"
 #include "os/tcp_socket.hpp"
@@ -110,6 +111,31 @@ TEST(Joining, ATimeoutNamesTheLateRankOnAllAndLeavesTheStoreUsable) {
     for (auto& group : groups) joined.push_back(group.get());
     EXPECT_EQ(joined.front().rank(), first);
   }
+}
+
+/// Holds back one rank's first write, as a connection does that has not yet recovered from an
+/// outage.
+class LaggingStore final : public MemoryStore {
+ public:
+  void set(const std::string& key, const std::string& value) override {
+    if (key.ends_with("card/1") && !std::exchange(has_lagged_, true))
+      std::this_thread::sleep_for(4s);
+    MemoryStore::set(key, value);
+  }
+
+ private:
+  bool has_lagged_ = false;
+};
+
+TEST(Joining, ASlowStoreIsNoDeadlock) {
+  const auto store = std::make_shared<LaggingStore>();
+  run_ranks(dealt(2, 2), [&](Group& group) {
+    detail::JoinRequest request = request_of(group.rank());
+    request.parent = group;
+    request.parent_ranks = {0, 1};
+    request.process_state = detail::Access::core(group).parts().process_state;
+    EXPECT_EQ(detail::join_by_store(store, request).size(), 2);
+  });
 }
 
 class SilentStore final : public detail::Store {
