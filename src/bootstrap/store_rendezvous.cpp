@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "bootstrap/address.hpp"
+#include "call/tuning.hpp"
 #include "call/wire.hpp"
 #include "diagnosis/absence.hpp"
 #include "monitor/detached.hpp"
@@ -14,7 +15,6 @@ namespace instep::detail {
 namespace {
 
 constexpr int ranks_that_look_each_tick = 64;
-constexpr std::chrono::milliseconds least_store_lag{250};
 
 struct Session {
   PeerInfo leader;
@@ -239,7 +239,7 @@ Peers rendezvous_by_store(const std::shared_ptr<Store>& store, FormingGroup& for
   };
   const auto look = [&] {
     const std::scoped_lock lock(findings->mutex);
-    set_lagging(findings->asks_since < Instant::clock::now() - least_store_lag);
+    set_lagging(findings->asks_since < Instant::clock::now() - tuning::least_lag);
     for (const auto& [rank, info] : std::exchange(findings->to_watch, {}))
       forming.watch(rank, info);
     return findings->missing;

@@ -77,6 +77,8 @@ inline constexpr std::size_t least_unreceived_bytes_a_peer = 1 * MiB;
 inline constexpr int spins = 512;
 inline constexpr std::chrono::microseconds yield_time{500};
 inline constexpr std::chrono::milliseconds tick{40};
+/// A connection or a store that has not answered for so long counts as lagging.
+inline constexpr std::chrono::milliseconds least_lag{250};
 
 /// Between two surveys of who waits for whom. Every rank reads every report, so it grows with them.
 constexpr std::chrono::milliseconds between_inquiries(std::size_t ranks) {

@@ -12,7 +12,6 @@ namespace {
 
 /// The kernel's own repeats grow ever rarer, and could miss the end of an outage.
 constexpr std::chrono::seconds between_dials{1};
-constexpr std::chrono::milliseconds least_lag{250};
 /// Of the host timeout, for noticing, telling the others, and raising.
 constexpr Seconds time_to_raise{0.75};
 constexpr std::size_t least_read = 16 * tuning::KiB;
@@ -114,7 +113,8 @@ void Connection::check() {
     dialled_ = now;
   }
   if (is_delivered()) delivered_ = now;
-  is_lagging_ = now - delivered_ > least_lag && (!is_open_ || os::silence_of(socket_) > least_lag);
+  is_lagging_ = now - delivered_ > tuning::least_lag &&
+                (!is_open_ || os::silence_of(socket_) > tuning::least_lag);
   if (loss_ || is_host_heard()) return;
   const std::string silent = "has been silent for " +
                              duration_text((host_timeout_ - time_to_raise).count()) +
