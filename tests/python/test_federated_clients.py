@@ -108,7 +108,7 @@ def test_states_are_spread_over_the_ranks_also_with_a_checkpoint(tmp_path):
 
     # A rank holds its 30 MiB twice in the second round. With all states it would hold 90 and 180.
     assert max(run(job, 3, 1)) < 75
-    assert max(run(job, 3, 2)) < 110
+    assert max(run(job, 3, 2)) < 85
 
 
 def meddle(model):
