@@ -60,7 +60,7 @@ test-wheel: $(VENV)/demo.stamp
 	$(BIN)/python -c 'import sys; print(*sys.path, sep="\n")' \
 		> $$(echo venv/lib/python*/site-packages)/borrowed.pth; \
 	venv/bin/python -c 'import instep, sys; assert instep.__file__.startswith(sys.prefix)'; \
-	test -s venv/lib/python*/site-packages/instep/active/_page/static/page.js; \
+	test -s venv/lib/python*/site-packages/instep/active/_labelling/page/static/page.js; \
 	venv/bin/instep doctor
 
 # Label Studio calls GitHub whatever its settings say, so it gets a network with only loopback.

@@ -20,8 +20,8 @@ import torch
 
 import instep
 from instep._cli.bench.timing import Table, duration, require
-from instep.active._sheet import SIZE_LIMIT, SPARE_ROWS, read_sheet
-from instep.active._vocabulary import Vocabulary
+from instep.active._labelling.sheet import SIZE_LIMIT, SPARE_ROWS, read_sheet
+from instep.active._labelling.vocabulary import Vocabulary
 
 SAMPLES = 10_000
 KEYS = 300

@@ -18,7 +18,7 @@ Outcome outcome_of(py::handle error) {
   if (!py::isinstance(error, PyExc_Exception)) {
     return {Outcome::Kind::interrupted, py::type::of(error).attr("__name__").cast<std::string>()};
   }
-  const py::object text = py::module_::import("instep._support.runtime").attr("describe")(error);
+  const py::object text = py::module_::import("instep._comm.runtime").attr("describe")(error);
   return {Outcome::Kind::failed, text.cast<std::string>()};
 }
 

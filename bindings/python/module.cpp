@@ -10,7 +10,7 @@
 namespace instep::python {
 namespace {
 
-py::object helpers() { return py::module_::import("instep._support.runtime"); }
+py::object helpers() { return py::module_::import("instep._comm.runtime"); }
 py::object helper(const char* name) { return helpers().attr(name); }
 
 /// The exception that a signal handler raised inside a wait. Only the main thread touches it.

@@ -3,24 +3,21 @@
 # First, because torch may import instep's backend while it loads (INSTEP_REPLACE_GLOO).
 import torch as _  # noqa: F401
 
-from instep import active, federated
-from instep._comm.combine import combine
-from instep._comm.rows import all_gather_rows, gather_rows
+from instep import _former_names, active, federated
+from instep._cache.prepare import prepare
 from instep._comm.shared import shared_zeros
-from instep._comm.top_k import top_k
-from instep._comm.values import all_gather, barrier, broadcast, gather, once, scatter
-from instep._data import former_names as _former_names
-from instep._data.loader import Loader
-from instep._data.prepare import prepare
-from instep._data.shard_sampler import ShardSampler
 from instep._job import backend as _backend
 from instep._job.init import init, rank, stragglers, world_size
 from instep._job.spawn import spawn
+from instep._loading.loader import Loader
+from instep._loading.shard_sampler import ShardSampler
+from instep._ops.combine import combine
+from instep._ops.rows import all_gather_rows, gather_rows
+from instep._ops.top_k import top_k
+from instep._ops.values import all_gather, barrier, broadcast, gather, once, scatter
 from instep._predict.assemble import assemble
 from instep._predict.predict import predict
 from instep._predict.windows import predict_windows
-from instep._step.global_step import global_step
-from instep._step.steps import Steps
 from instep._support.errors import (
     DeadlockError,
     Error,
@@ -29,7 +26,8 @@ from instep._support.errors import (
     RemoteError,
     TimeoutError,
 )
-from instep._torch import adapter as _adapter  # noqa: F401 (scripts call _adapter.build())
+from instep._train.global_step import global_step
+from instep._train.steps import Steps
 
 __all__ = [
     "DeadlockError",

@@ -12,12 +12,12 @@ from accelerate.utils import find_batch_size, recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset, RandomSampler
 
-from instep._comm.combine import combine
-from instep._comm.rows import all_gather_rows
-from instep._data.loader import Loader
-from instep._step.step import Step
-from instep._step.steps import Steps
+from instep._loading.loader import Loader
+from instep._ops.combine import combine
+from instep._ops.rows import all_gather_rows
 from instep._support import checks
+from instep._train.step import Step
+from instep._train.steps import Steps
 
 __all__ = ["Trainer"]
 
@@ -233,7 +233,7 @@ class _StepsPosition(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 class _Evaluation:
-    """One pass of a Loader as plain batches, whose stand-ins count for nothing."""
+    """One pass of a Loader as plain batches, whose fillers count for nothing."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self.dataset = loader, loader.dataset

@@ -4,14 +4,15 @@ import csv
 
 import pytest
 
-from instep.active import Loop, _label_studio, _watching
+from instep.active import Loop
+from instep.active._labelling import label_studio, watching
 
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(_watching, "_SECONDS_BETWEEN_LOOKS", 0.02)
-    monkeypatch.setattr(_watching, "_SECONDS_TO_TRUST_A_CUT_LINE", 0.3)
-    monkeypatch.setattr(_label_studio, "_SECONDS_BETWEEN_LOOKS", 0.05)
+    monkeypatch.setattr(watching, "_SECONDS_BETWEEN_LOOKS", 0.02)
+    monkeypatch.setattr(watching, "_SECONDS_TO_TRUST_A_CUT_LINE", 0.3)
+    monkeypatch.setattr(label_studio, "_SECONDS_BETWEEN_LOOKS", 0.05)
 
 
 def visit(folder, pool, oracle, predict_fn=None, **options):

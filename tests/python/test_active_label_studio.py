@@ -21,7 +21,9 @@ from werkzeug.serving import make_server
 import instep
 from active_kit import impatient, visit  # noqa: F401
 from harness import free_port
-from instep.active import LabelStudioOracle, _label_studio, _label_studio_api, read_labels
+from instep.active import LabelStudioOracle, read_labels
+from instep.active._labelling import label_studio as oracle_module
+from instep.active._labelling import label_studio_api
 from label_studio_mock import LEGACY_TOKEN, label_studio
 
 POOL = torch.arange(8.0)[:, None, None].expand(8, 2, 3) / 255
@@ -121,7 +123,7 @@ def test_a_run_with_restarts_skips_faults_and_corrections(team, monkeypatch, cap
     def logits(batch):
         return torch.tensor([0.0, 0, 2]).expand(len(batch), 3)
 
-    monkeypatch.setattr(_label_studio_api, "_PAGE_SIZE", 2)
+    monkeypatch.setattr(label_studio_api, "_PAGE_SIZE", 2)
     team.call("POST", "projects/", {"title": f"{team.title} too", "label_config": BOXES})
     assert team.go() == team.go(POOL.flip(0)) == ({}, 2)
     one, two = team.tasks()
@@ -191,7 +193,7 @@ def test_an_import_whose_answer_is_lost_is_not_made_twice(team, monkeypatch, cap
         return response
 
     monkeypatch.setattr(requests, "request", lossy)
-    monkeypatch.setattr(_label_studio, "_CHARACTERS_OF_AN_IMPORT", 1)
+    monkeypatch.setattr(oracle_module, "_CHARACTERS_OF_AN_IMPORT", 1)
     assert list(team.oracle()([5, 6])) == [(5, 0), (6, 0)]
     assert len(imports) == len(team.tasks()) == 2
     assert "does not answer (ConnectionError); waiting" in capsys.readouterr().err

@@ -17,7 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 from active_kit import cells, fill, impatient, visit  # noqa: F401
 from harness import free_port, torchrun
 from instep.active import CsvOracle, read_labels
-from instep.active._page.server import REQUEST_LIMIT, listen
+from instep.active._labelling.page.server import REQUEST_LIMIT, listen
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 PETS = ["cat", "dog", "fish"]

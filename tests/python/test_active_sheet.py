@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from active_kit import impatient  # noqa: F401
 from instep.active import CsvOracle
-from instep.active._sheet import SIZE_LIMIT, SPARE_ROWS, read_sheet
-from instep.active._vocabulary import Vocabulary
+from instep.active._labelling.sheet import SIZE_LIMIT, SPARE_ROWS, read_sheet
+from instep.active._labelling.vocabulary import Vocabulary
 
 CLASSES = ["cat", "Ankle boot", "café", "cattle"]
 ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]

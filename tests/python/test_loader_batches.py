@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 import instep
 from harness import peak_memory, reset_peak_memory, run
-from instep._data.shares import EvenShares
+from instep._loading.shares import EvenShares
 
 
 def means(loader):

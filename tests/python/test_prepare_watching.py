@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import instep
-from instep._data.sources import EntryNames, Source
+from instep._cache.sources import EntryNames, Source
 
 Case = collections.namedtuple("Case", "series")
 
@@ -95,7 +95,7 @@ def test_an_entry_of_release_0_1_holds_until_its_folder_changes(tmp_path, series
     (tmp_path / "older").write_text("another export")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(EntryNames, "of", released_name)
-        patch.setattr("instep._data.entries.FORMAT_VERSION", 1)
+        patch.setattr("instep._cache.entries.FORMAT_VERSION", 1)
         assert builds({"image": series}, tmp_path / "c")
     time.sleep(0.02)
     if change == "removed":

@@ -421,7 +421,9 @@ def test_pickles_with_the_module_names_of_release_0_1_load_in_a_new_process(tmp_
     loader = instep.Loader(dataset, global_batch_size=3, sampler=[3, 2, 1])
     next(iter(loader))
     stream = pickle.dumps((instep.ShardSampler(dataset), loader), protocol=2)
-    stream = stream.replace(b"instep._data.position\nPass\n", b"instep._loading._loader\n_Pass\n")
+    stream = stream.replace(
+        b"instep._loading.position\nPass\n", b"instep._loading._loader\n_Pass\n"
+    )
     for name, former in {
         b"shard_sampler": b"_loading._sampler",
         b"loader": b"_loading._loader",

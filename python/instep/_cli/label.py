@@ -5,7 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
-from instep.active._folder import Folder
+from instep.active._labelling.sheet_folder import Folder
 from instep.active._people import needs_extra
 
 
@@ -13,7 +13,7 @@ def serve(folder: Path, port: int) -> int:
     folder = folder.absolute()
     try:
         with needs_extra("the page"):
-            from instep.active._page.server import listen
+            from instep.active._labelling.page.server import listen
 
         has_sheets = bool(Folder(folder).numbers())
         server, token = listen(folder, port)

@@ -1,1 +1,1 @@
-"""Collective calls on values and rows, and what the workflows build on."""
+"""A group's ranks as the workflows see them: agreeing, moving values, sharing a failure."""

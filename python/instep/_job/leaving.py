@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import CodeType
 
 from instep import _core
-from instep._support import runtime
+from instep._comm import runtime
 
 _SPARE_MONITOR = 4  # sys.monitoring reserves 0, 1, 2 and 5.
 

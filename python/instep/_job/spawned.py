@@ -12,9 +12,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from instep._comm import runtime
 from instep._job import by_value, init
 from instep._job.spawn import Failed, Joined
-from instep._support import runtime
 
 _PR_SET_PDEATHSIG = 1
 

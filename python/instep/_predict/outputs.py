@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._data import metadata
 from instep._support.warn import warn
-from instep._torch import pytree
+from instep._torch import metadata, pytree
 from instep._torch.pytree import Path
 
 Columns = dict[Path, Any]

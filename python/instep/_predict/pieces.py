@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from instep._data import metadata, sampling
+from instep._loading import sampling
 from instep._support import checks
+from instep._torch import metadata
 
 _MAPPED_FROM_BYTES = 1 << 20
 _HIGHEST_INDEX = 1 << 62

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._comm.watch import Watch
-from instep._data import fetching, sampling
-from instep._data.same_data import SameData
 from instep._job.lookup import Group, communicator_of
+from instep._loading import fetching, sampling
+from instep._loading.same_data import SameData
 from instep._predict import outputs
 from instep._predict.lists import Lists
 from instep._predict.lockstep import lockstep

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from instep._comm.communicator import Communicator
-from instep._data.same_model import ROUNDING, require_same_values
+from instep._model.comparison import ROUNDING, require_same_values
 from instep._support import checks, rng
 from instep._torch import objects
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from instep import _core
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
-from instep._comm.row_plan import staged
+from instep._ops.row_plan import staged
 from instep._support.errors import Error, PeerLostError
 
 Results = Iterator[tuple[Any, Tensor]]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from instep import _core
-from instep._data import sampling
+from instep._loading import sampling
 from instep._predict.pieces import Label, room_for
 from instep._predict.stream import Unfit
 from instep._support import checks

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from instep import _core
-from instep._data import fetching, metadata, sampling
+from instep._loading import fetching, sampling
 from instep._predict.pieces import dense_tensor
 from instep._predict.stream import Unfit
 from instep._support import checks, rng
+from instep._torch import metadata
 
 T = TypeVar("T")
 

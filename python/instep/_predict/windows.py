@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from instep import _core
 from instep._comm.progress import Progress
-from instep._data import metadata
-from instep._data.same_data import SameData
 from instep._job.lookup import Group, communicator_of
+from instep._loading.same_data import SameData
 from instep._predict.pieces import room_for
 from instep._predict.replica import Replica, drawn_seed
 from instep._predict.stream import Collector, Results, Sender, Stream, Unfit
 from instep._predict.window_batches import Label, Planned, WindowBatches
 from instep._support import checks
 from instep._support.errors import Error
+from instep._torch import metadata
 
 _NAME = "predict_windows"
 _PARTS = 1 << 10  # Of a volume, in the progress bar.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._comm.top_k import select_top
-from instep._data.sampling import even_share
+from instep._loading.sampling import even_share
+from instep._ops.top_k import select_top
 from instep._predict.predict import predict_share
 from instep._support import checks, rng
 from instep._support.warn import warn

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._comm.nccl import nccl_carries
 from instep._job.lookup import Group, communicator_of
+from instep._ops.nccl import nccl_carries
 from instep._support import checks
 from instep.federated._state import State
 

@@ -12,7 +12,8 @@ from torch.optim.optimizer import (  # type: ignore[attr-defined]
     register_optimizer_step_pre_hook,
 )
 
-from instep._support import checks, runtime
+from instep._comm import runtime
+from instep._support import checks
 from instep._torch.autograd import zero_gradient
 from instep.federated._replica import Replica
 from instep.federated._strategies import Correction, Strategy

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from instep import _core
 from instep._comm.communicator import Communicator
+from instep._model.snapshot import Snapshot
 from instep._support import checks, rng
 from instep.federated._frozen import Frozen
-from instep.federated._snapshot import Snapshot
 from instep.federated._state import State, independent_state
 
 UNSEEDED: tuple[rng.Kind, ...] = ("numpy", "python")  # `train` has client.seed for those.

@@ -1,0 +1,1 @@
+"""The cache that `prepare` builds and reads."""

@@ -1,0 +1,96 @@
+"""One version's folder in prepare()'s cache, which other jobs may be using too.
+
+An entry never changes once it has its name, unless it is damaged, so readers need no lock. Locks
+only tell who is at work: they save building twice, and show which scratch files are orphans.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from instep._cache import entries
+from instep._cache.entries import Summary
+from instep._support import files
+
+
+def entry_path(folder: Path, name: str) -> Path:
+    return folder / f"{name}.entry"
+
+
+def damage_mark(entry: Path) -> str:
+    """As text, since making a Path costs as much as checking the entry."""
+    return str(entry).removesuffix(".entry") + ".damaged"
+
+
+def intact(entry: Path) -> Summary | None:
+    return None if os.path.lexists(damage_mark(entry)) else entries.summary_of(entry)
+
+
+def _lock_byte(name: str) -> int:
+    """The byte of the lock file that stands for a name; 15 digits fit a file offset."""
+    return int(name[:15], 16)
+
+
+class CacheWriter:
+    """Write access to the folder. The kernel drops its locks if the process dies."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._scratch = folder, folder / "scratch"
+        files.make_folder(self._scratch)
+        self._locks = (folder / "locks").open("a+b")
+
+    def close(self) -> None:
+        self._locks.close()
+
+    def claim(self, name: str) -> bool | None:
+        """Until `release`. False if another process works on `name`; None if no one can tell."""
+        return files.try_lock(self._locks.fileno(), _lock_byte(name))
+
+    def release(self, name: str) -> None:
+        files.unlock(self._locks.fileno(), _lock_byte(name))
+
+    def remove_orphans(self) -> None:
+        """Of killed jobs. Call it before this process has scratch files of its own."""
+        for path in self._scratch.glob("*.part"):
+            with contextlib.suppress(OSError, ValueError):
+                if self.claim(path.stem):
+                    try:
+                        path.unlink()
+                    finally:
+                        self.release(path.stem)
+
+    def sees_scratch(self, name: str) -> bool:
+        return self._scratch_path(name).exists()
+
+    @contextlib.contextmanager
+    def scratch(self, name: str) -> Iterator[BinaryIO]:
+        """A file that is gone afterwards. `name` must be new."""
+        self.claim(name)
+        try:
+            with files.draft(self._scratch_path(name)) as file:
+                yield file
+        finally:
+            self.release(name)
+
+    def store(self, name: str, records: Iterable[list[Any]]) -> Summary:
+        """The entry that has the name, written from `records` unless an intact one is there."""
+        entry = entry_path(self._folder, name)
+        if found := intact(entry):
+            return found
+        with self.scratch(files.unique_name()) as file:
+            writer = entries.Writer(file, name)
+            for record in records:  # Outside naming(): the user's own OSErrors come from here.
+                with files.naming(entry):
+                    writer.add(record)
+            with files.naming(entry):
+                summary = writer.finish()
+            while not files.publish(file, entry, keep=intact):
+                if found := intact(entry):  # Another job was faster.
+                    return found
+            Path(damage_mark(entry)).unlink(missing_ok=True)
+        return summary
+
+    def _scratch_path(self, name: str) -> Path:
+        return self._scratch / f"{name}.part"

@@ -1,0 +1,94 @@
+"""What names a cache's folders and entries: the version, the source, and the state of its files."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from instep._cache import records
+from instep._cache.cache import entry_path
+from instep._cache.watched import Watched, paths_in, stamp_at
+
+
+def digest(chunks: Iterable[Any]) -> str:
+    hasher = hashlib.blake2b(digest_size=16)
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def version_text(version: Any) -> str:
+    try:
+        # Twice, since keys such as 1 and "a" can be sorted only once they are all strings.
+        return json.dumps(json.loads(json.dumps(version)), sort_keys=True)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"version must be a JSON value: {error}") from None
+
+
+def list_sources(sources: Any) -> list[Any]:
+    if isinstance(sources, (str, bytes, os.PathLike)) or not isinstance(sources, Iterable):
+        raise TypeError(f"sources must be a list of sources, not one {type(sources).__name__}")
+    if isinstance(sources, (set, frozenset)):
+        raise TypeError("sources must have an order, which a set has not; pass sorted(sources)")
+    return list(sources)
+
+
+class Source:
+    """Its `identity` is alike on all hosts."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.listed: list[str] = []
+        """The strings and paths in its record, in order."""
+        self.is_path = isinstance(value, (str, os.PathLike))
+        plain = os.fsdecode(value) if self.is_path else value
+        self.identity = digest(records.encode(plain, True, self._note_path))
+
+    def _note_path(self, value: Any) -> None:
+        if isinstance(value, (str, os.PathLike)):
+            self.listed.append(os.fsdecode(value))
+
+
+class EntryNames:
+    """Names sources' entries by the state of this host's files. Many may share a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._state_at = functools.cache(lambda path: _state_of(Watched(path, folder.parent)))
+
+    def of(self, source: Source) -> str:
+        """Release 0.1 named an entry by the source's listed files, or by a bare folder's files.
+
+        That name holds if the source names nothing further, or nothing newer than the entry.
+        """
+        if source.is_path:
+            bare = Watched(source.listed[0], self._folder.parent)
+            stamps: list[Any] = [bare.files if bare.is_folder else bare.stamp]
+            further = [_state_of(bare)] if bare.others else []
+        else:
+            stamps = [stamp_at(path) for path in source.listed]
+            covered = {path for path, stamp in zip(source.listed, stamps, strict=True) if stamp}
+            further = list(map(self._state_at, sorted(paths_in(source.value) - covered)))
+        former = _digest_of_json([source.identity, stamps])
+        if not any(further):
+            return former
+        states, times = zip(*filter(None, further), strict=True)
+        with contextlib.suppress(FileNotFoundError):
+            if max(times) <= entry_path(self._folder, former).stat().st_mtime_ns:
+                return former
+        return _digest_of_json([former, states])
+
+
+def _state_of(found: Watched) -> tuple[str, int] | None:
+    """Its digest, and the time of its last change. None if it is no file or folder."""
+    if not (found.stamp or found.is_folder):
+        return None
+    return _digest_of_json([found.stamp, found.files, found.others]), found.changed_ns
+
+
+def _digest_of_json(value: Any) -> str:
+    return digest([json.dumps(value).encode()])

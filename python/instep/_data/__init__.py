@@ -1,1 +1,0 @@
-"""Preparing a cache, and loading batches."""

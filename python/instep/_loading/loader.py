@@ -1,0 +1,157 @@
+"""A data loader for training whose global batches do not depend on the number of ranks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep._job.lookup import Group, communicator_of
+from instep._loading import sampling
+from instep._loading.batches import GlobalBatches, checksum
+from instep._loading.passes import Passes
+from instep._loading.position import Pass
+from instep._loading.shares import EvenShares, KeyShares
+from instep._ops import fillers
+from instep._support import checks
+from instep._support.warn import warn
+
+
+class Loader(Passes[EvenShares]):
+    """A data loader for training, whose global batches are the same on any number of ranks.
+
+    It yields `(batch, weight)`: this rank's part of each global batch, and a factor. Multiply a
+    mean of per-sample losses by `weight`, and DDP's average is one process's gradient. All ranks
+    take the same number of steps; one whose part is empty gets two samples with the weight 0. A
+    sample's random draws depend only on `seed`, the epoch and its place in it.
+
+    Making one is collective. Iterating it is local, until the loop makes a collective call: the
+    ranks then compare their passes, once.
+
+    Args:
+        dataset: A map-style dataset or an IterableDataset, the same on all ranks.
+        global_batch_size: The samples of one step, over all ranks.
+        shuffle: Whether each epoch has another order, which depends on `seed` and the epoch.
+        seed: The same on all ranks.
+        drop_last: Whether to leave out a last global batch that is short.
+        sampler: Instead of `shuffle`, the global order: a list of indices or a torch Sampler. That
+            is drawn once an epoch, with the global generators seeded alike on all ranks.
+        batch_sampler: Instead of the order and `global_batch_size`, the global batches, of any
+            sizes. It is drawn as `sampler` is.
+        keys: `keys[i]` is any hashable value; samples with equal keys stay on one rank. The
+            batches then depend on the number of ranks.
+        group: A torch process group; by default all ranks.
+        **data_loader_args: For torch's DataLoader, such as `num_workers` and `collate_fn`.
+
+    Attributes:
+        dataset, global_batch_size: As given. So are DataLoader's, such as `num_workers`.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong. The other ranks get instep.RemoteError.
+        instep.MismatchError: The ranks differ in their data, settings, sampler or keys.
+    """
+
+    _name = "Loader"
+    _has_mean = False
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        global_batch_size: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        keys: Any = None,
+        group: Group = None,
+        **data_loader_args: Any,
+    ) -> None:
+        self._keys = keys
+        order = global_batch_size, shuffle, seed, drop_last, sampler, batch_sampler
+        self._set_up(dataset, *order, group, data_loader_args)
+
+    def __iter__(self) -> Iterator[tuple[Any, float]]:
+        """One pass, from the epoch's start or a loaded position.
+
+        Raises:
+            ValueError: A loaded position does not fit the dataset's length or the sampler's order.
+            instep.MismatchError: The ranks differ in their epoch, step, order or data.
+        """
+        this_pass, has_warned = object(), False
+        for step in self._pass():
+            if isinstance(step.batches, Exception):
+                step.of.yielded = step.number
+                raise step.batches
+            step.of.weight = weight = step.deal.weight(step.span)
+            content, unreadable, is_short = step.batches[0]
+            if not weight:
+                fillers.passes.add(this_pass)
+            try:
+                yield content, weight
+            finally:
+                fillers.passes.discard(this_pass)
+            if (
+                (unreadable or is_short)
+                and step.deal.size > 1
+                and not (self._has_mean or has_warned)
+            ):
+                has_warned = True
+                warn(
+                    "collate_fn seems to have left out samples, which the step's weight still "
+                    "counts. Use loader.mean(loss_sum, count) in place of the weight"
+                )
+
+    def mean(
+        self, loss_sum: Tensor, count: float | Tensor, *, weight: float | None = None
+    ) -> Tensor:
+        """This rank's `loss_sum` over all ranks' `count`, scaled for DDP's average. Collective.
+
+        Use it in place of the step's weight, for a loss that is no mean over samples.
+
+        Args:
+            loss_sum: The sum of this rank's losses in this step.
+            count: What that sum is over, such as its tokens or class weights: one number.
+            weight: That of the step, in a loop that reads ahead; by default the latest step's.
+
+        Returns:
+            The loss to call backward() on. It is 0 in a step of weight 0, or if all counts are 0.
+
+        Raises:
+            TypeError, ValueError: An argument is wrong. The other ranks get instep.RemoteError.
+        """
+        comm = communicator_of(self._group)
+        self._has_mean = True
+        totals = torch.zeros(2, dtype=torch.float64, device="cpu")
+        with comm.agree("Loader.mean"):
+            checks.instance("loss_sum", loss_sum, Tensor, "a tensor")
+            counts = checks.number("weight", self._latest.weight if weight is None else weight) > 0
+            learned = isinstance(count, Tensor) and count.requires_grad
+            if counts:
+                totals[0] = checks.amount("count", count)
+                totals[1] = loss_sum.detach().sum().item() if learned else 0.0
+        comm.core.all_reduce(totals, "sum", "Loader.mean()")
+        total_count, total_loss = totals.tolist()
+        if not counts or total_count == 0:  # Not times zero, which would keep a NaN.
+            return torch.where(torch.zeros_like(loss_sum, dtype=torch.bool), loss_sum, 0.0)
+        if learned and isinstance(count, Tensor):  # The quotient rule; the value stays.
+            loss_sum = loss_sum - (count - count.detach()) * (total_loss / total_count)
+        return loss_sum.mul(comm.size / total_count)
+
+    def _check_own_arguments(self) -> dict[str, Any]:
+        if self._keys is None:
+            return {}
+        if self._is_stream() or self.global_batch_size is None:
+            raise ValueError("keys would rearrange the batches of a stream or a batch_sampler")
+        return {"keys": checksum(sampling.key_numbers(self._keys, len(self.dataset)))}
+
+    def _deal(self, current: Pass, whole: GlobalBatches | None, rank: int, size: int) -> EvenShares:
+        full = whole.largest() if whole else self.global_batch_size or 0
+        if self._keys is None or whole is None:
+            return EvenShares(rank, size, full)
+        if not current.legs or current.legs[-1][1] != size:
+            current.legs.append((current.yielded, size))
+        keys = sampling.key_numbers(self._keys, len(self.dataset))
+        in_order = keys if isinstance(whole.order, range) else keys[whole.order]
+        return KeyShares(rank, size, full, in_order, current.legs)

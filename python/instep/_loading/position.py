@@ -1,0 +1,45 @@
+"""Where a rank stands in a pass, and whether the others stand there too."""
+
+import dataclasses
+from typing import Any
+
+from instep._comm.communicator import Communicator
+from instep._ops.row_plan import require_alike
+
+
+@dataclasses.dataclass
+class Pass:
+    """How far one iteration has come."""
+
+    yielded: int
+    legs: list[tuple[int, int]]
+    """With keys: each batch from which the pass ran on another number of ranks, and that number."""
+    order: int | None = None
+    """The checksum of the pass's order, once it is known."""
+    weight: float = 1.0
+    running: bool = False
+    epoch: int = 0
+    is_checked: bool = False
+    """Whether the ranks have compared it."""
+    checked_models: frozenset[int] = frozenset()
+    """The ids of those whose replicas they have compared within it."""
+
+
+def require_same_pass(comm: Communicator, name: str, current: Pass, length: int | None) -> None:
+    """Collective. `length` is the dataset's."""
+    own = current.epoch, current.yielded, length, current.order
+    if comm.differing(name, own):
+        _explain(comm, name, comm.all_gather(name, own))
+
+
+def _explain(comm: Communicator, name: str, everyone: list[tuple[Any, ...]]) -> None:
+    """Ends the group with the first thing in which the ranks' passes differ."""
+    places = {
+        at: f"epoch {epoch}, step {step - 1}" for at, (epoch, step, *_) in enumerate(everyone)
+    }
+    hint = "A pass that only some ranks make, or cut short, moves them to another epoch."
+    require_alike(comm, name, places, hint)
+    require_alike(comm, name, {at: f"{each[2]} samples" for at, each in enumerate(everyone)})
+    hint = "A sampler or stream that has a generator of its own needs the same seed on all ranks."
+    orders = {at: f"an order with the checksum {each[3]}" for at, each in enumerate(everyone)}
+    require_alike(comm, name, orders, hint)

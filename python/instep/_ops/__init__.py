@@ -1,0 +1,1 @@
+"""The public collectives on values and rows."""

@@ -1,0 +1,153 @@
+"""Gathers tensors whose first dimension differs by rank."""
+
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from instep._job.lookup import Group, communicator_of
+from instep._ops import fillers
+from instep._ops.nccl import nccl_carries
+from instep._ops.row_plan import RowPlan, Share, check_expect, check_share, rank_list
+
+
+def gather_rows(
+    rows: Tensor | None,
+    ids: Any = None,
+    *,
+    root: int = 0,
+    expect: int | None = None,
+    group: Group = None,
+) -> Tensor | None:
+    """Joins all ranks' rows on the root, in rank order or by id. Collective.
+
+    Args:
+        rows: A dense tensor or NumPy array, with a row for each index of its first dimension. None
+            or zero rows add nothing. They must not require grad; `all_gather_rows` carries it.
+        ids: An integer for each row. The rows then come in id order, and an id that comes twice is
+            kept once, from the lowest rank.
+        root: The rank of `group` that gets the rows.
+        expect: N demands exactly the ids 0 to N - 1, or N rows if there are no ids.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        The rows on `root`, on the device of its own, and None elsewhere.
+
+    Raises:
+        TypeError, ValueError: An argument is bad; or, on every rank, `expect` is not met.
+        RemoteError: Another rank had a bad argument, or too little memory. The group stays usable.
+        MismatchError: The ranks differ in dtype, trailing shape, `root` or `expect`, or only some
+            pass ids.
+    """
+    comm = communicator_of(group)
+    with comm.agree("gather_rows") as call:
+        call.terms["root"] = root = comm.check_root(root)
+        share, call.terms["expect"] = check_share(rows, ids), check_expect(expect)
+        _look_for_fillers("gather_rows", share)
+        if _needs_gradient(share):
+            raise ValueError(
+                "gather_rows() would cut these rows off from their gradient. all_gather_rows() "
+                "and global_step() carry it; if none is wanted, pass rows.detach()"
+            )
+    whole = RowPlan(comm, "gather_rows", share, root, call.terms["expect"]).gather(share.rows)
+    return whole if comm.rank == root else None
+
+
+def all_gather_rows(
+    rows: Tensor | None, ids: Any = None, *, expect: int | None = None, group: Group = None
+) -> Tensor:
+    """Joins all ranks' rows on every rank, differentiably. Collective, and so is its backward pass.
+
+    The rows get the gradient of the sum of the ranks' losses, which DDP's average turns into that
+    of their mean.
+
+    Args:
+        rows: A dense tensor or NumPy array, with a row for each index of its first dimension. None
+            or zero rows add nothing. If any rank's rows require grad, all ranks' must.
+        ids: An integer for each row. The rows then come in id order, and an id that comes twice is
+            kept once, from the lowest rank.
+        expect: N demands exactly the ids 0 to N - 1, or N rows if there are no ids.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        All rows, on the device of this rank's own.
+
+    Raises:
+        TypeError, ValueError: An argument is bad; or, on every rank, `expect` is not met or only
+            some ranks' rows require grad.
+        RemoteError: Another rank had a bad argument, or too little memory. The group stays usable.
+        MismatchError: The ranks differ in dtype, trailing shape or `expect`, or only some pass ids.
+    """
+    comm, name = communicator_of(group), "all_gather_rows"
+    with comm.agree(name) as call:
+        share, call.terms["expect"] = check_share(rows, ids), check_expect(expect)
+        _look_for_fillers(name, share)
+        call.flag = _needs_gradient(share)
+    plan = RowPlan(comm, name, share, None, call.terms["expect"])
+    if not call.flag:
+        return plan.gather(share.rows)
+    own = (_needs_gradient(share), nccl_carries(group, plan.device))
+    needs, nccl = zip(*comm.all_gather(name, own), strict=True)
+    if detached := [rank for rank in range(comm.size) if not needs[rank]]:
+        raise ValueError(
+            f"{name}() got rows that require grad, but None or rows that do not from "
+            f"{rank_list(detached)}. Every rank takes part in backward(), so one without rows "
+            "passes its model's output sliced [:0]"
+        )
+    return cast(Tensor, _Gather.apply(share.rows, _Transposable(plan, group, all(nccl))))
+
+
+def _look_for_fillers(name: str, share: Share) -> None:
+    """With ids they are dropped as repeats. There are two, or two views of each."""
+    if (
+        fillers.passes
+        and share.ids is None
+        and share.rows is not None
+        and len(share.rows) in (2, 4)
+    ):
+        fillers.warn_of(name, "Pass ids, or rows[:0] in such a step")
+
+
+def _needs_gradient(share: Share) -> bool:
+    return share.rows is not None and share.rows.requires_grad and torch.is_grad_enabled()
+
+
+class _Transposable:
+    """Gathering as a linear map. It and its transpose are each other's derivative."""
+
+    def __init__(self, plan: RowPlan, group: Group, nccl: bool) -> None:
+        self.plan, self._group, self._nccl = plan, group, nccl
+
+    def transposed(self, whole: Tensor) -> Tensor:
+        if not self._nccl:
+            return self.plan.pass_back(whole)
+        with self.plan.agree():
+            # The last row stays zero, and is the one that a dropped row's place of -1 picks.
+            padded = whole.new_zeros(len(whole) + 1, *whole.shape[1:])
+            padded[:-1] = whole
+        dist.all_reduce(padded, group=self._group)
+        with self.plan.agree():
+            return padded[self.plan.own_places().to(whole.device)]
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, gathering: _Transposable) -> Tensor:
+        ctx.gathering, ctx.shape = gathering, rows.shape
+        return gathering.plan.gather(rows)
+
+    @staticmethod
+    def backward(ctx: Any, whole: Tensor) -> tuple[Tensor, None]:
+        return _PassBack.apply(whole, ctx.gathering).reshape(ctx.shape), None
+
+
+class _PassBack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, gathering: _Transposable) -> Tensor:
+        ctx.gathering = gathering
+        return gathering.transposed(whole)
+
+    @staticmethod
+    def backward(ctx: Any, rows: Tensor) -> tuple[Tensor, None]:
+        return _Gather.apply(rows, ctx.gathering), None

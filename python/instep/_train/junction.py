@@ -1,0 +1,78 @@
+"""Where all ranks' embeddings meet, and the head's graph begins."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep._comm.communicator import Communicator
+from instep._ops.row_plan import RowPlan, Share, require_alike
+from instep._torch import pytree
+from instep._torch.pytree import Path
+from instep._train.encoding import NAME, Encoding, Rows
+
+
+class Junction:
+    """Making one is collective, and gathers the rows on `root`."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        encoding: Encoding,
+        rows: Rows,
+        ids: Tensor | None,
+        root: int,
+        expect: int | None,
+        devices: Sequence[torch.device],
+    ) -> None:
+        self._comm, self._root = comm, root
+        everyone = comm.all_gather(NAME, (list(rows), encoding.live))
+        given = {rank: paths for rank, (paths, _) in enumerate(everyone) if paths}
+        if not given:
+            raise ValueError(f"{NAME}() got no rows: every rank's batches are empty")
+        require_alike(comm, NAME, {rank: _describe(paths) for rank, paths in given.items()})
+        giver, paths = next(iter(given.items()))
+        self._build: Any = encoding.build
+        if root not in given:
+            structure = self._build and self._build(dict.fromkeys(paths, 0))
+            self._build = pytree.flatten(comm.broadcast(NAME, structure, giver))[1]
+        self._plans = {
+            path: RowPlan(comm, NAME, Share(rows.get(path), ids), root, expect, devices)
+            for path in paths
+        }
+        self._embeddings = {path: plan.gather(rows.get(path)) for path, plan in self._plans.items()}
+        self._live = set().union(*(live for _, live in everyone))
+        self._gradients: Rows = {}
+
+    def take_embeddings(self) -> Any:
+        """On the root. They are no leaves, so a head may change them."""
+        anchors = {path: torch.empty(0, requires_grad=path in self._live) for path in self._plans}
+        return self._build({path: _Join.apply(x, self, path) for path, x in anchors.items()})
+
+    def pass_back(self) -> Rows:
+        """Collective. The gradients of this rank's rows, for each output that has one."""
+        reached = self._comm.broadcast(NAME, list(self._gradients), self._root)
+        return {
+            path: plan.pass_back(self._gradients.pop(path, None))
+            for path, plan in self._plans.items()
+            if path in reached
+        }
+
+
+def _describe(paths: list[Path]) -> str:
+    names = ", ".join(f"output{pytree.subscripts(path)}" for path in paths)
+    return f"the encoder returned {names}"
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, junction: Junction, path: Path) -> Tensor:
+        ctx.gradients, ctx.path = junction._gradients, path
+        return junction._embeddings.pop(path)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+        earlier = ctx.gradients.get(ctx.path)
+        ctx.gradients[ctx.path] = gradient.to_dense() if earlier is None else earlier + gradient
+        return None, None, None

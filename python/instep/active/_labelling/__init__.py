@@ -1,0 +1,1 @@
+"""Labels from people: sheets, the page in a browser, and Label Studio."""

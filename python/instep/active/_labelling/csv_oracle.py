@@ -1,0 +1,200 @@
+"""An oracle for a person with a browser or a spreadsheet."""
+
+import csv
+import io
+import itertools
+import os
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from instep._support import checks, files
+from instep.active._labelling import sheet_folder
+from instep.active._labelling.cells import as_text, folded
+from instep.active._labelling.sheet import SIZE_LIMIT, encoded
+from instep.active._labelling.sheet_folder import Folder, Record
+from instep.active._labelling.shown import is_image, parts_shown
+from instep.active._labelling.vocabulary import Vocabulary
+from instep.active._labelling.watching import Followed, Reporter, Saves, watch
+from instep.active._people import Answer, PersonOracle, Query
+
+_CHARACTERS_SHOWN = 100
+
+
+class CsvOracle(PersonOracle):
+    """An oracle for `Loop` that asks a person, through CSV files. Local.
+
+    It writes each query to `sheet-001.csv`, `sheet-002.csv` and so on, and takes the labels each
+    time a sheet is saved, by a spreadsheet or by the page of `instep label FOLDER`. It reports
+    progress and faulty rows to standard error and in `STATUS.txt`. After a restart it goes on with
+    the same sheet. A label that is changed or erased later, in any sheet, changes in the loop too.
+
+    With neither `classes` nor `parse`, a label is an int, or else a float, or else the text.
+
+    Args:
+        folder: Where the sheets go; made if missing.
+        classes: Names. A label is typed as a name, in any letter case, and given as its index; for
+            the task "multilabel", as a tensor with a 1 or a 0 for each class.
+        describe: `describe(id)` returns a text, or a dict of columns, that tells the person what
+            to look at.
+        parse: Instead of `classes`, a function from the typed text to the label. Its ValueError is
+            reported with the row.
+        skip: The word that skips a sample, and gives the label None.
+        show: `show(id)` returns what the person must see: an image (tensor, array, PIL image or
+            path), a text, or a list of those. It is stored in `folder`.
+
+    Attributes:
+        folder: As given, made absolute.
+        classes: The names as a list of strings, or None.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong. When it is asked: a sheet's record is damaged
+            or of a newer instep, or `describe` or `show` returns what a sheet cannot hold.
+        OSError: When it is asked, a file cannot be written.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        classes: Iterable[Any] | None = None,
+        describe: Callable[[int], Any] | None = None,
+        parse: Callable[[str], Any] | None = None,
+        skip: str = "skip",
+        show: Callable[[int], Any] | None = None,
+    ) -> None:
+        self.folder = checks.folder("folder", folder)
+        self.classes = Vocabulary(classes, skip, parse).names
+        self._skip, self._parse = skip, parse
+        self._describe = None if describe is None else checks.function("describe", describe)
+        self._show = None if show is None else checks.function("show", show)
+        self._files = Folder(self.folder)
+        self._reporter = Reporter(self._files.status)
+        self._saves: dict[int, Saves] = {}
+
+    def _follow(self, query: Query) -> Iterator[list[Answer]]:
+        vocabulary = Vocabulary(self.classes, self._skip, self._parse, query.task)
+        records = {n: record for n in self._files.numbers() if (record := self._files.record(n))}
+        known = query.known or ()
+        ours = {n: each for n, each in records.items() if all(t in known for t in each.tickets)}
+        rows = {n: dict(zip(each.ids, each.tickets, strict=True)) for n, each in ours.items()}
+        for number in ours:
+            self._update(number, query, {})
+        heading, last = "", []
+        if query.wanted:
+            number, tickets = self._find(query, records) or self._create(query)
+            self._complete(number, tickets, query)
+            rows.pop(number, None)
+            last = [Followed(self._saves_of(number, tickets, vocabulary), tickets, query.wanted)]
+            heading = (
+                f"waiting for {len(query.wanted)} labels in {self._files.sheet(number)}\n"
+                f"  labels: {vocabulary}\n"
+                f"  to give them in a browser: instep label {shlex.quote(str(self.folder))}"
+            )
+        sheets = [
+            Followed(self._saves_of(n, rows[n], vocabulary), rows[n], ()) for n in rows
+        ] + last
+        return watch(sheets, query, self._reporter, heading) if sheets else iter(())
+
+    def _saves_of(self, number: int, tickets: dict[int, str], vocabulary: Vocabulary) -> Saves:
+        """Kept from query to query, so that only a sheet that has changed is read again."""
+        saves = self._saves.get(number)
+        if not saves or (saves.ids, saves.vocabulary.kind) != (tickets.keys(), vocabulary.kind):
+            saves = self._saves[number] = Saves(self._files.sheet(number), set(tickets), vocabulary)
+        return saves
+
+    @staticmethod
+    def _find(query: Query, records: dict[int, Record]) -> tuple[int, dict[int, str]] | None:
+        """The newest sheet that has all wanted samples, and the ticket of each of its ids."""
+        by_id = {id: ticket for ticket, id in query.wanted.items()}
+        for number, record in reversed(records.items()):
+            tickets = dict(zip(record.ids, record.tickets, strict=True))
+            # Outside a Loop, and in a sheet that no run of today has made, the id is all there is.
+            if query.known is None or all(
+                ticket == str(id) and ticket not in query.known for id, ticket in tickets.items()
+            ):
+                tickets = {id: by_id.get(id, str(id)) for id in record.ids}
+            if query.wanted.keys() <= set(tickets.values()):
+                return number, tickets
+        return None
+
+    def _create(self, query: Query) -> tuple[int, dict[int, str]]:
+        tickets = {id: ticket for ticket, id in query.wanted.items()}
+        samples = {str(id): self._sample(id, ticket, query) for id, ticket in tickets.items()}
+        blank = self._blank_sheet({id: id for id in tickets}, samples)
+        asked = Record(list(tickets), list(query.wanted), self._form(query), samples).encoded()
+        files.make_folder(self.folder)
+        for number in itertools.count(max(self._files.numbers(), default=0) + 1):
+            # Or else another job has just taken that number.
+            if files.create(self._files.record_path(number), asked):
+                break
+        try:
+            files.create(self._files.sheet(number), blank)
+        except OSError:
+            self._files.record_path(number).unlink()
+            raise
+        return number, tickets
+
+    def _complete(self, number: int, tickets: dict[int, str], query: Query) -> None:
+        """Makes again what is missing of a sheet's files."""
+        record = self._files.record(number)
+        samples = dict(record.samples) if record else {}
+        ids = {id: query.wanted[ticket] for id, ticket in tickets.items() if ticket in query.wanted}
+        for id in ids:
+            shown = samples.get(str(id), {}).get("shown")
+            if self._show and not (shown and all(map(self._files.has, shown))):
+                samples[str(id)] = self._sample(ids[id], tickets[id], query)
+        self._update(number, query, samples)
+        if not self._files.sheet(number).exists():
+            files.create(self._files.sheet(number), self._blank_sheet(ids, samples))
+
+    def _update(self, number: int, query: Query, samples: dict[str, dict[str, Any]]) -> None:
+        """So that the page offers the classes of today."""
+        if old := self._files.record(number):
+            new = Record(old.ids, old.tickets, self._form(query), samples or old.samples)
+            if new != old:
+                sheet_folder.replace(self._files.record_path(number), new.encoded())
+
+    def _form(self, query: Query) -> dict[str, Any]:
+        parses = self._parse is not None
+        return {"classes": self.classes, "skip": self._skip, "task": query.task, "parses": parses}
+
+    def _sample(self, id: int, ticket: str, query: Query) -> dict[str, Any]:
+        parts = parts_shown(self._show, id) if self._show else []
+        shown = [self._files.store(id, part) for part in parts]
+        return {"shown": shown, "guess": query.guesses.get(ticket)}
+
+    def _details(self, id: int, sample: Mapping[str, Any]) -> dict[Any, Any]:
+        details = self._describe(id) if self._describe else {}
+        details = dict(details) if isinstance(details, Mapping) else {"sample": details}
+        for name, value in details.items():
+            if is_image(value):
+                raise TypeError(f"describe({id}) returned an image; pass that function as show")
+            details[name] = value.tolist() if hasattr(value, "tolist") else value
+        if self._show:
+            images = self._files.images.name
+            parts = (
+                p["text"] if "text" in p else f"{images}/{p['image']}" for p in sample["shown"]
+            )
+            details.setdefault("shown", " ".join(" ".join(parts).split())[:_CHARACTERS_SHOWN])
+        return details
+
+    def _blank_sheet(self, ids: dict[int, int], samples: Mapping[str, Any]) -> bytes:
+        """`ids` maps the sheet's ids to those of today's pool."""
+        details = [self._details(now, samples.get(str(id), {})) for id, now in ids.items()]
+        columns = list(dict.fromkeys(name for each in details for name in each))
+        if taken := [name for name in columns if folded(str(name)) in ("id", "label")]:
+            raise ValueError(f"describe returned a column {taken[0]!r}, which the sheet has itself")
+        file = io.StringIO()
+        csv.writer(file).writerow(["id", "label", *map(as_text, columns)])
+        # Quoted, so that a spreadsheet that also splits at semicolons finds no formula behind one.
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC if columns else csv.QUOTE_MINIMAL)
+        for id, each in zip(ids, details, strict=True):
+            writer.writerow([id, "", *(as_text(each.get(name)) for name in columns)])
+        data = encoded(file.getvalue())
+        if len(data) > SIZE_LIMIT // 4:  # The rest is room for the labels, and for UTF-16.
+            raise ValueError(
+                f"a sheet for {len(ids)} samples would exceed the limit of {SIZE_LIMIT >> 22} MiB "
+                "for a blank one; describe them more briefly, or use an oracle of your own"
+            )
+        return data

@@ -1,0 +1,134 @@
+"""The HTTP side of the page. Every address starts with a secret."""
+
+import contextlib
+import logging
+import re
+import secrets
+import threading
+from pathlib import Path
+from typing import Any
+
+import flask
+from flask import abort, request
+from waitress.server import create_server
+from werkzeug.exceptions import HTTPException
+
+from instep.active._labelling.cells import CellError
+from instep.active._labelling.page.editor import Conflict, Editor
+from instep.active._labelling.sheet_folder import Folder
+
+REQUEST_LIMIT = 1 << 20
+
+_STATIC = Path(__file__).with_name("static")
+# Any port, since `ssh -L` may give the browser another.
+_LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?")
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def listen(path: Path, port: int) -> tuple[Any, str]:
+    """A server to `run()`, and its secret."""
+    token = secrets.token_urlsafe(24)
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # A grid's images always queue.
+    server = create_server(
+        _Page(Folder(path), token).app,
+        host="127.0.0.1",
+        port=port,
+        max_request_body_size=REQUEST_LIMIT,
+        max_request_header_size=REQUEST_LIMIT >> 4,
+    )
+    return server, token
+
+
+class _Page:
+    def __init__(self, folder: Folder, token: str) -> None:
+        self._folder, self._token = folder, token
+        self._editors: dict[int, Editor] = {}
+        self._lock = threading.Lock()
+        self.app = app = flask.Flask(__name__, static_folder=None)
+        app.before_request(self._admit)
+        app.after_request(_with_headers)
+        app.get(f"/{token}/")(_static)
+        app.get(f"/{token}/<name>")(_static)
+        app.get(f"/{token}/images/<name>")(self._image)
+        app.get(f"/{token}/sheets")(self._sheets)
+        app.get(f"/{token}/sheets/<int:number>")(self._sheet)
+        app.post(f"/{token}/sheets/<int:number>")(self._write)
+        for kind, status in [(Conflict, 409), (CellError, 400), (ValueError, 500), (OSError, 500)]:
+            app.register_error_handler(kind, lambda error, s=status: ({"error": str(error)}, s))
+        app.register_error_handler(HTTPException, lambda e: ({"error": e.description}, e.code))
+
+    def _admit(self) -> None:
+        host = request.headers.get("Host", "")
+        if not _LOOPBACK.fullmatch(host):
+            abort(403, "this page answers only as localhost")
+        if request.headers.get("Origin", f"http://{host}") != f"http://{host}":
+            abort(403, "this page answers no other site")
+        given = request.path[1:].partition("/")[0]
+        if not secrets.compare_digest(given.encode(), self._token.encode()):
+            abort(403, "open the whole address that instep label printed when it last started")
+
+    def _image(self, name: str) -> flask.Response:
+        if not re.fullmatch(r"[\w-]+\.(png|jpeg)", name):
+            abort(404)
+        path = self._inside(self._folder.images / name)
+        return flask.send_from_directory(path.parent, path.name, max_age=86400)
+
+    def _inside(self, path: Path) -> Path:
+        if not path.resolve().is_relative_to(self._folder.path.resolve()):
+            abort(404, f"{path.name} is a link that leads out of the folder")
+        return path
+
+    def _editor(self, number: int) -> Editor:
+        self._inside(self._folder.record_path(number))
+        self._inside(self._folder.log_path(number))
+        record = self._folder.record(number)
+        if record is None or not self._inside(self._folder.sheet(number)).exists():
+            abort(404, f"there is no sheet {number}")
+        if number not in self._editors or self._editors[number].record is not record:
+            self._editors[number] = Editor(self._folder, number, record)
+        return self._editors[number]
+
+    def _sheets(self) -> dict[str, Any]:
+        sheets, problems, status = [], [], ""
+        for number in self._folder.numbers():
+            try:
+                with self._lock, contextlib.suppress(HTTPException):
+                    sheets.append({"number": number, **self._editor(number).summary()})
+            except (ValueError, OSError) as error:
+                problems.append(str(error))
+        with contextlib.suppress(OSError, HTTPException):
+            status = self._inside(self._folder.status).read_text("utf-8", errors="replace")
+        return {"sheets": sheets, "problems": problems, "job": status.partition("\n\n")[0]}
+
+    def _sheet(self, number: int) -> dict[str, Any]:
+        with self._lock:
+            editor = self._editor(number)
+            state = editor.state()
+            return (
+                state if request.args.get("edition") == editor.edition else state | editor.samples()
+            )
+
+    def _write(self, number: int) -> dict[str, Any]:
+        try:
+            changes = [
+                (int(each["id"]), each["was"], each["answer"]) for each in request.get_json()
+            ]
+        except (TypeError, KeyError, ValueError, OverflowError, RecursionError):
+            abort(400, "the body must be a list of changes")
+        with self._lock:
+            return self._editor(number).write(changes)
+
+
+def _static(name: str = "index.html") -> flask.Response:
+    return flask.send_from_directory(_STATIC, name)
+
+
+def _with_headers(response: flask.Response) -> flask.Response:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-store")
+    return response

@@ -1,0 +1,1 @@
+"""Federated learning in which each client reports at its own time."""

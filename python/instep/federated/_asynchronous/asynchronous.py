@@ -1,0 +1,113 @@
+"""Federated learning in which each client reports at its own time."""
+
+import os
+from collections.abc import Generator, Iterator
+
+from torch import nn
+
+from instep._job.lookup import Group, communicator_of
+from instep._support import checks
+from instep.federated._asynchronous.runner import Runner, Settings, Update
+from instep.federated._asynchronous.server import NAME
+from instep.federated._asynchronous.strategies import AsyncStrategy, FedAsync, FedBuff, Latest
+from instep.federated._client import Train, Trainer
+from instep.federated._replica import Replica
+from instep.federated._strategies import FedAvg, FedProx, Strategy
+from instep.federated._unused import warned_if_unused
+
+
+class Updates:
+    """This rank's updates. Leaving a `for` loop over them ends the run, whoever else holds this."""
+
+    def __init__(self, runner: Runner, steps: Generator[Update, None, None]) -> None:
+        self._runner, self._steps = runner, steps
+
+    def __iter__(self) -> Iterator[Update]:
+        yield from self._steps
+
+    def __next__(self) -> Update:
+        return next(self._steps)
+
+    def close(self) -> None:
+        """Ends the run on all ranks, as leaving the loop does, and waits for them."""
+        self._steps.close()
+
+    @property
+    def lost(self) -> list[int]:
+        """The ranks that have died; after the loop, the same list on all others. Local."""
+        return list(self._runner.lost)
+
+
+def asynchronous(
+    model: nn.Module,
+    train: Train,
+    *,
+    updates: int,
+    clients: int | None = None,
+    strategy: FedAsync | FedBuff | Latest | FedProx | None = None,
+    seed: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    group: Group = None,
+) -> Updates:
+    """Federated learning in which no rank waits for another's training. Collective.
+
+    Rank 0 holds the global model, which starts as its own, and trains like the others. Every rank
+    loops over the result. The run survives the death of any rank but 0.
+
+    Args:
+        model: This rank's model, not wrapped in DDP. After the loop it is the same on all ranks.
+        train: `train(model, client)` trains the newest global model on the client's data. It
+            returns its weight, or that and a dict of metrics, and makes no collective calls.
+        updates: The run ends after this many of all ranks, those in the checkpoint included.
+        clients: How many to simulate; client c runs on rank c % ranks. None makes each rank one.
+        strategy: `Latest()`, `FedAsync()` or, by default, `FedBuff()`. `FedProx(mu)` stands for
+            `FedBuff(mu=mu)`.
+        seed: Decides the order of a rank's clients, and torch's generators inside `train`.
+        checkpoint: A folder in which rank 0 saves the run, and from which the same call resumes.
+        progress: Whether to show a bar on a terminal.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        An iterator with an `Update` for each of this rank's updates; `model` is then the newest
+        global model. Its `lost` lists the ranks that have died.
+
+    Raises:
+        TypeError, ValueError: An argument is bad; or, on every rank, no client's update is usable.
+        ValueError, OSError, instep.Error: On rank 0, the checkpoint is unfit, as for `rounds`.
+        RemoteError: Another rank raised one of those, had too little memory, or its `train` raised.
+            The group stays usable.
+        MismatchError: The ranks differ in their arguments or their models' tensors.
+    """
+    comm = communicator_of(group)
+    with comm.agree(NAME) as call:
+        on_server, on_clients = _both_sides(FedBuff() if strategy is None else strategy)
+        settings = Settings(
+            updates=checks.integer("updates", updates, 0),
+            clients=comm.size if clients is None else checks.integer("clients", clients, 1),
+            strategy=on_server,
+            seed=checks.integer("seed", seed),
+            folder=None if checkpoint is None else checks.folder("checkpoint", checkpoint),
+        )
+        replica = Replica(model, (), checkpoint is not None)
+        runner = Runner(comm, replica, Trainer(comm.rank, replica, train, on_clients), settings)
+        call.terms.update(vars(settings), checkpoint=checkpoint is not None)
+        del call.terms["folder"]  # Only rank 0 uses it.
+    try:
+        total = runner.start()
+    except BaseException:
+        runner.close()
+        raise
+    steps = runner.play(total, progress)
+    return Updates(runner, warned_if_unused(NAME, steps) if total else steps)
+
+
+def _both_sides(strategy: object) -> tuple[AsyncStrategy, Strategy]:
+    """The server's rule, and what corrects the clients' gradients."""
+    if isinstance(strategy, FedProx):
+        return FedBuff(mu=strategy.mu), strategy
+    if not isinstance(strategy, AsyncStrategy):
+        raise TypeError(
+            f"strategy must be FedAsync() or FedBuff(), Latest() or FedProx(), not {strategy!r}"
+        )
+    return strategy, FedProx(strategy.mu) if strategy.mu else FedAvg()

@@ -1,0 +1,101 @@
+"""Federated learning in step."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+
+from instep._job.lookup import Group, communicator_of
+from instep._support import checks
+from instep.federated._client import Train, Trainer
+from instep.federated._replica import Replica
+from instep.federated._rounds.plan import Plan
+from instep.federated._rounds.privacy import Privacy
+from instep.federated._rounds.round import Round
+from instep.federated._rounds.runner import NAME, Runner
+from instep.federated._strategies import FedAvg, Strategy
+from instep.federated._unused import warned_if_unused
+
+
+def rounds(
+    model: nn.Module,
+    train: Train,
+    *,
+    rounds: int,
+    clients: int | None = None,
+    strategy: Strategy | None = None,
+    fraction: float = 1.0,
+    seed: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    local: Iterable[str] = (),
+    privacy: Privacy | None = None,
+    keep_going: bool = False,
+    progress: bool = True,
+    group: Group = None,
+) -> Iterator[Round]:
+    """Federated learning in rounds. The call, and each step of its iterator, are collective.
+
+    In each round the chosen clients train the global model, and the strategy makes the next one
+    from their weighted mean. Nothing is trained until you iterate.
+
+    Args:
+        model: Of the same architecture on all ranks; rank 0's values start the run. At each yield
+            it is the new global model, and after an error the last one.
+        train: `train(model, client)` trains on the data of `client.id`, with an optimiser that it
+            makes itself. It returns the client's weight, such as its number of samples, or that
+            and a dict of metrics.
+        rounds: How many in all, those in the checkpoint included.
+        clients: How many to simulate; any rank may then run any client. None makes each rank one.
+        strategy: A `Strategy`; by default `FedAvg()`.
+        fraction: The share of the clients that a round chooses; it takes at least one. With
+            `privacy`, each client's probability.
+        seed: Decides the choice of clients, and torch's generators inside `train`.
+        checkpoint: A folder in which rank 0 saves each round, and from which the same call resumes.
+        local: `fnmatch` patterns of the parameters and buffers that each client keeps for itself.
+        privacy: A `Privacy`, for client-level differential privacy.
+        keep_going: Whether to leave out a client whose `train` raises, and go on.
+        progress: Whether to show a progress bar on a terminal.
+        group: A torch process group; by default all ranks.
+
+    Returns:
+        An iterator of a `Round` for each round that is still to do.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong, or a round of all clients has no usable update.
+        ValueError: On rank 0, the checkpoint is damaged, or of another run or a newer instep.
+        OSError: On rank 0, the checkpoint cannot be read or written; the last one stays.
+        instep.Error: On rank 0, another job uses the checkpoint.
+        instep.RemoteError: Another rank raised one of those, or its `train` raised.
+        instep.MismatchError: The ranks differ in their arguments or models.
+    """
+    comm = communicator_of(group)
+    with comm.agree(NAME) as call:
+        replica = Replica(model, local, checkpoint is not None)
+        if not isinstance(strategy, Strategy | None):
+            raise TypeError(f"strategy must be a Strategy such as FedAdam(), not {strategy!r}")
+        if privacy is not None:
+            checks.instance("privacy", privacy, Privacy, "a Privacy")
+        plan = Plan(
+            rounds=checks.integer("rounds", rounds, 0),
+            clients=comm.size if clients is None else checks.integer("clients", clients, 1),
+            simulated=clients is not None,
+            strategy=FedAvg() if strategy is None else strategy,
+            fraction=checks.number("fraction", fraction, positive=True, most=1),
+            seed=checks.integer("seed", seed),
+            local=replica.local.names,
+            privacy=privacy,
+            folder=None if checkpoint is None else checks.folder("checkpoint", checkpoint),
+        )
+        trainer = Trainer(comm.rank, replica, train, plan.strategy, bool(keep_going))
+        call.terms.update(
+            vars(plan), checkpoint=checkpoint is not None, keep_going=bool(keep_going)
+        )
+        del call.terms["folder"]  # Only rank 0 uses it.
+    runner = Runner(comm, replica, trainer, plan)
+    try:
+        first = runner.start()
+    except BaseException:
+        runner.close()
+        raise
+    steps = runner.play(first, progress)
+    return warned_if_unused(NAME, steps) if first < plan.rounds else steps
