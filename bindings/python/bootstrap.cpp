@@ -75,7 +75,7 @@ Group join_by_store(const py::object& joiner, int rank, int size, std::string na
   const detail::JoinRequest request{
       .position = {rank, size},
       .options = {.name = std::move(name)},
-      .patience = seconds ? timeout_of(*seconds) : job_timeout(),
+      .join_timeout = seconds ? timeout_of(*seconds) : job_timeout(),
       .parent = std::move(parent),
       .parent_ranks = std::move(job_ranks),
       .store_host = std::move(store_host),

@@ -14,15 +14,15 @@ namespace {
 using Row = std::span<const float>;
 
 /// The order of the additions is fixed by the index alone, never by the address, so that a sample
-/// gives the same bits wherever it lies. The lanes let the compiler vectorise within that order.
+/// gives the same bits wherever it lies. The columns let the compiler vectorise within that order.
 template <class Term>
 double sum_over(Row left, Row right, Term term) {
-  constexpr std::size_t lanes = 8;
-  std::array<double, lanes> sums{};
+  constexpr std::size_t columns = 8;
+  std::array<double, columns> sums{};
   std::size_t first = 0;
-  for (; first + lanes <= left.size(); first += lanes) {
-    for (std::size_t lane = 0; lane < lanes; ++lane) {
-      sums[lane] += term(left[first + lane], right[first + lane]);
+  for (; first + columns <= left.size(); first += columns) {
+    for (std::size_t column = 0; column < columns; ++column) {
+      sums[column] += term(left[first + column], right[first + column]);
     }
   }
   double total = 0;

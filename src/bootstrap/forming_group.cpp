@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "diagnosis/patience.hpp"
 #include "diagnosis/words.hpp"
 #include "os/tcp_socket.hpp"
 
@@ -13,8 +14,6 @@ namespace {
 
 /// Most set-ups are over by then, and need no probes.
 constexpr std::chrono::milliseconds before_probing{100};
-/// A rank that gives up tells why before it goes, so its going is reported only after this.
-constexpr std::chrono::milliseconds patience_for_cause{200};
 
 PeerInfo info_for(const JoinRequest& request) {
   const std::size_t chunk_bytes = request.settings.chunk_bytes;
@@ -34,7 +33,7 @@ FormingGroup::FormingGroup(const JoinRequest& request, std::string step)
     : Members(*request.process_state, request.options.name, request.position),
       Wait({.members = *this,
             .settings = request.settings,
-            .timeout = request.patience.value_or(request.options.timeout),
+            .timeout = request.join_timeout.value_or(request.options.timeout),
             .pace = Pace::poll}),
       request_(request),
       step_(std::move(step)),
@@ -82,7 +81,7 @@ void FormingGroup::await(const Detached& work, FunctionRef<Ranks()> needed) {
   try {
     std::rethrow_exception(work.error());
   } catch (const StoreError&) {
-    const auto deadline = Clock::now() + before_probing + (3 * patience_for_cause);
+    const auto deadline = Clock::now() + before_probing + (2 * patience::for_word);
     wait(work.bell(), [&] { return Clock::now() > deadline; }, needed);
     throw;
   }
@@ -169,7 +168,8 @@ std::optional<Failure> FormingGroup::obstacle() {
     return std::nullopt;
   }
   if (!first_loss_) first_loss_ = Clock::now();
-  if (Clock::now() - *first_loss_ < patience_for_cause) return std::nullopt;
+  // A rank that gives up tells why before it goes.
+  if (Clock::now() - *first_loss_ < patience::for_word) return std::nullopt;
   return explain_loss(waiting(), gone);
 }
 

@@ -6,14 +6,12 @@
 #include "bootstrap/host_rendezvous.hpp"
 #include "bootstrap/store_rendezvous.hpp"
 #include "cluster/cluster_engine.hpp"
+#include "diagnosis/patience.hpp"
 #include "diagnosis/words.hpp"
 #include "os/tcp_socket.hpp"
 
 namespace instep::detail {
 namespace {
-
-/// How long ranks that a launcher placed on several hosts look for each other on this one.
-constexpr Timeout patience_without_network{5000};
 
 constexpr std::array sequences{Sequence::own, Sequence::backend};
 
@@ -65,17 +63,17 @@ class Joining {
       return group;
     }
     Group group = across_hosts(hosts, std::move(peers));
-    group.barrier(options_with(patience()));
+    group.barrier(options_with(join_timeout()));
     prepare(group, true);
     if (request_.open_network) {
       dynamic_cast<ClusterEngine&>(*Access::core(group).parts().engines.front()).try_network();
-      group.barrier(options_with(patience()));
+      group.barrier(options_with(join_timeout()));
     }
     return group;
   }
 
  private:
-  [[nodiscard]] Timeout patience() const { return forming_.terms().timeout; }
+  [[nodiscard]] Timeout join_timeout() const { return forming_.terms().timeout; }
 
   static CallOptions options_with(Timeout timeout) {
     return CallOptions(std::source_location()).with_label("the set-up").with_timeout(timeout);
@@ -181,7 +179,7 @@ void reach_store(const Launch& launch, Timeout timeout, std::function<void()> co
     throw std::invalid_argument("MASTER_PORT is " + std::to_string(store.port) +
                                 ", which is not a port");
   }
-  const JoinRequest request{.position = launch.position, .patience = timeout};
+  const JoinRequest request{.position = launch.position, .join_timeout = timeout};
   FormingGroup forming(
       request, "the set-up (at the store " + store.host + ":" + std::to_string(store.port) + ")");
   const Detached work([store, connect = std::move(connect)](const std::stop_token& stop) {
@@ -213,7 +211,7 @@ Group join_by_launcher(const GroupOptions& options) {
       launch->job + std::to_string(made.fetch_add(1, std::memory_order_relaxed));
   JoinRequest request{.position = launch->position, .options = options};
   if (!launch->spans_hosts) return join_by_name(name, request);
-  request.patience = std::min(options.timeout, patience_without_network);
+  request.join_timeout = std::min(options.timeout, patience::without_a_network);
   try {
     return join_by_name(name, request);
   } catch (const TimeoutError& error) {

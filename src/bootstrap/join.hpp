@@ -39,7 +39,7 @@ struct JoinRequest {
   Position position;
   GroupOptions options = {};
   /// Bounds the waits of the set-up, in place of the group's own timeout.
-  std::optional<Timeout> patience = std::nullopt;
+  std::optional<Timeout> join_timeout = std::nullopt;
 
   /// A group that holds all the members, and each member's rank in it. Ranks without a parent
   /// count in the job.

@@ -3,7 +3,7 @@
 namespace instep::detail {
 
 std::uint64_t hash_with(std::uint64_t seed, std::uint64_t value) {
-  // Two rounds of multiplying by an odd number and folding the high bits down.
+  // Twice multiplying by an odd number and folding the high bits down.
   std::uint64_t mixed = ((seed + 1) * 0x9E3779B97F4A7C15U) ^ value;
   mixed = (mixed ^ (mixed >> 32U)) * 0xD6E8FEB86659FD93U;
   mixed = (mixed ^ (mixed >> 32U)) * 0xD6E8FEB86659FD93U;

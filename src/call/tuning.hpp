@@ -37,12 +37,12 @@ inline constexpr Cut one_way      {8,     16 * KiB,  128 * KiB};  // Readers ove
 inline constexpr Cut crowded      {1,     1 * MiB,   1 * MiB};    // A step costs context switches.
 // clang-format on
 
-// Between hosts a call is cut into `network_rounds`, but none carries less than
-// `least_round_a_host` for each host, or more than `network_chunk`.
+// Between hosts a call is cut into `chunks_per_call`, but none carries less than
+// `least_chunk_a_host` for each host, or more than `network_chunk`.
 inline constexpr std::size_t network_chunk = 4 * MiB;
-inline constexpr std::size_t network_rounds = 8;
-inline constexpr std::size_t least_round_a_host = 1 * MiB;
-inline constexpr std::size_t rounds_in_flight = 3;
+inline constexpr std::size_t chunks_per_call = 8;
+inline constexpr std::size_t least_chunk_a_host = 1 * MiB;
+inline constexpr std::size_t chunks_in_flight = 3;
 // Up to here, a call's data goes by the control channel: one host's partial results, or all blocks.
 inline constexpr std::size_t small_reduction = 64 * KiB;
 inline constexpr std::size_t small_move = 256 * KiB;

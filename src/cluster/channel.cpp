@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "call/tuning.hpp"
+#include "diagnosis/patience.hpp"
 #include "monitor/per_process.hpp"
 #include "monitor/process_state.hpp"
 #include "monitor/wait.hpp"
@@ -17,9 +18,6 @@ namespace instep::detail {
 namespace {
 
 constexpr std::chrono::milliseconds between_checks{100};
-/// What a lost process has sent may still lie unread on its own connection to this one.
-constexpr std::chrono::milliseconds before_a_loss_counts{50};
-constexpr std::chrono::milliseconds patience_at_stop{2000};
 constexpr std::chrono::seconds rest_without_descriptors{5};
 constexpr std::size_t longest_frame = 256 * tuning::MiB;
 constexpr std::size_t spare_callers = 64;
@@ -32,7 +30,7 @@ std::shared_ptr<Channel> Channel::of(std::uint64_t process, Seconds host_timeout
 
 Channel::Channel(Seconds host_timeout)
     : host_timeout_(host_timeout),
-      station_(os::random_number() | 1U),
+      process_id_(os::random_number() | 1U),
       token_(wire::encode(os::random_number()) + wire::encode(os::random_number())),
       wakeup_(os::Fd::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "open an eventfd")),
       thread_([this] { run(); }) {}
@@ -42,7 +40,8 @@ Channel::~Channel() { stop(); }
 void Channel::stop() {
   if (!thread_.joinable()) return;
   std::unique_lock lock(mutex_);
-  stop_by_ = Instant::clock::now() + (inboxes_.empty() ? patience_at_stop : Instant::duration());
+  stop_by_ =
+      Instant::clock::now() + (inboxes_.empty() ? patience::at_leaving : Instant::duration());
   lock.unlock();
   wake();
   thread_.join();
@@ -58,7 +57,7 @@ Endpoint Channel::listen_on(const std::string& address) {
   const std::scoped_lock lock(mutex_);
   if (!ports_.contains(address)) ports_.emplace(address, os::listen_on(address));
   wake();
-  return {address, os::port_of(ports_.at(address)), station_, token_};
+  return {address, os::port_of(ports_.at(address)), process_id_, token_};
 }
 
 void Channel::open(std::uint64_t inbox, std::size_t callers) {
@@ -83,30 +82,30 @@ void Channel::close(std::uint64_t inbox) {
 void Channel::send(const Endpoint& endpoint, const Heading& heading, std::string_view body,
                    std::string_view tail) {
   const std::scoped_lock lock(mutex_);
-  if (stop_by_ || losses_.contains(endpoint.station)) return;
-  const bool is_new = !dialled_.contains(endpoint.station);
+  if (stop_by_ || losses_.contains(endpoint.process_id)) return;
+  const bool is_new = !dialled_.contains(endpoint.process_id);
   if (is_new) {
-    Line& line = lines_.emplace_back(Connection(endpoint, host_timeout_), endpoint.station);
-    line.connection.send({.topic = Topic::hello, .from = {station_}}, endpoint.token);
-    dialled_[endpoint.station] = &line;
+    Line& line = lines_.emplace_back(Connection(endpoint, host_timeout_), endpoint.process_id);
+    line.connection.send({.topic = Topic::hello, .from = {process_id_}}, endpoint.token);
+    dialled_[endpoint.process_id] = &line;
   }
-  Line& line = *dialled_.at(endpoint.station);
+  Line& line = *dialled_.at(endpoint.process_id);
   line.users.insert(heading.from.inbox);
   line.connection.send(heading, body, tail);
   ++frames_sent_[heading.topic];
   if (is_new || line.connection.unsent_bytes() > 0) wake();
 }
 
-void Channel::release(std::uint64_t inbox, std::uint64_t station) {
+void Channel::release(std::uint64_t inbox, std::uint64_t process_id) {
   const std::scoped_lock lock(mutex_);
-  if (dialled_.contains(station)) drop_user(*dialled_.at(station), inbox);
+  if (dialled_.contains(process_id)) drop_user(*dialled_.at(process_id), inbox);
 }
 
 void Channel::drop_user(Line& line, std::uint64_t inbox) {
   if (line.users.erase(inbox) == 0 || !line.users.empty()) return;
   line.connection.send({.topic = Topic::end}, {});
   line.is_ending = true;
-  dialled_.erase(line.station);
+  dialled_.erase(line.process_id);
 }
 
 void Channel::set_alarm(std::uint64_t inbox, Instant time) {
@@ -115,9 +114,9 @@ void Channel::set_alarm(std::uint64_t inbox, Instant time) {
   if (time < std::exchange(alarm, std::min(alarm, time))) wake();
 }
 
-std::size_t Channel::unsent_bytes(std::uint64_t station) {
+std::size_t Channel::unsent_bytes(std::uint64_t process_id) {
   const std::scoped_lock lock(mutex_);
-  return dialled_.contains(station) ? dialled_.at(station)->connection.unsent_bytes() : 0;
+  return dialled_.contains(process_id) ? dialled_.at(process_id)->connection.unsent_bytes() : 0;
 }
 
 bool Channel::is_delivered(std::uint64_t inbox) {
@@ -172,7 +171,7 @@ std::vector<Channel::Line*> Channel::poll() {
     ports.push_back(&port);
   }
   for (const auto& [inbox, time] : alarms_) until = std::min(until, time);
-  for (const auto& [station, loss] : losses_) until = std::min(until, loss.at);
+  for (const auto& [process_id, loss] : losses_) until = std::min(until, loss.at);
   lock.unlock();
 
   requests.push_back({.fd = wakeup_.get(), .events = POLLIN, .revents = 0});
@@ -206,22 +205,22 @@ void Channel::accept(const os::Fd& port) {
   }
   std::size_t most = spare_callers;
   for (const auto& [id, inbox] : inboxes_) most = std::max(most, spare_callers + inbox.callers);
-  if (std::cmp_greater(std::ranges::count(lines_, 0, &Line::station), most)) {
-    std::ranges::find(lines_, 0, &Line::station)->is_over = true;
+  if (std::cmp_greater(std::ranges::count(lines_, 0, &Line::process_id), most)) {
+    std::ranges::find(lines_, 0, &Line::process_id)->is_over = true;
   }
 }
 
 void Channel::read(Line& line) {
   const auto take = [&](const Heading& heading, std::string_view body) {
-    if (line.station == 0) {
-      if (heading.topic == Topic::hello && body == token_) line.station = heading.from.inbox;
-      return line.station != 0;
+    if (line.process_id == 0) {
+      if (heading.topic == Topic::hello && body == token_) line.process_id = heading.from.inbox;
+      return line.process_id != 0;
     }
     line.is_over = heading.topic == Topic::end;
     if (!line.is_over) arrivals_.push_back({heading, std::string(body), &line});
     return !line.is_over;
   };
-  const auto longest = [&] { return line.station == 0 ? token_.size() : longest_frame; };
+  const auto longest = [&] { return line.process_id == 0 ? token_.size() : longest_frame; };
   if (line.connection.read(longest, take)) return;
   const std::scoped_lock lock(mutex_);
   if (!line.is_over) line.connection.note_end();
@@ -236,15 +235,15 @@ void Channel::review() {
   for (Line& line : lines_) {
     if (is_due) line.connection.check();
     const auto& loss = line.connection.loss();
-    if (loss && !line.is_over && !line.is_ending && line.station != 0) {
-      losses_.try_emplace(line.station, Loss{*loss, now + before_a_loss_counts});
+    if (loss && !line.is_over && !line.is_ending && line.process_id != 0) {
+      losses_.try_emplace(line.process_id, Loss{*loss, now + patience::for_last_frames});
     }
     line.is_over = line.is_over || loss || (line.is_ending && line.connection.is_delivered());
   }
   lines_.remove_if([&](const Line& line) {
-    const auto loss = losses_.find(line.station);
+    const auto loss = losses_.find(line.process_id);
     if (!line.is_over && (loss == losses_.end() || now < loss->second.at)) return false;
-    if (!line.users.empty()) dialled_.erase(line.station);
+    if (!line.users.empty()) dialled_.erase(line.process_id);
     for (Arrival& arrival : arrivals_) {
       if (arrival.line == &line) arrival.line = nullptr;
     }

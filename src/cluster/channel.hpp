@@ -22,7 +22,7 @@ class Channel {
   class Listener {
    public:
     virtual void on_frame(const Heading& heading, std::string body) = 0;
-    virtual void on_loss(std::uint64_t station, const std::string& how) = 0;
+    virtual void on_loss(std::uint64_t process_id, const std::string& how) = 0;
     virtual void on_alarm() = 0;
 
    protected:
@@ -54,11 +54,11 @@ class Channel {
   /// Never waits. A frame to a process that has just been lost is dropped.
   void send(const Endpoint& endpoint, const Heading& heading, std::string_view body,
             std::string_view tail = {});
-  /// The inbox will send nothing more to that station.
-  void release(std::uint64_t inbox, std::uint64_t station);
+  /// The inbox will send nothing more to that process id.
+  void release(std::uint64_t inbox, std::uint64_t process_id);
   /// Its listener gets on_alarm() at `time`, unless it has asked for an earlier one.
   void set_alarm(std::uint64_t inbox, Instant time);
-  std::size_t unsent_bytes(std::uint64_t station);
+  std::size_t unsent_bytes(std::uint64_t process_id);
   /// Whether all that the inbox has sent would arrive even if this process ended now.
   bool is_delivered(std::uint64_t inbox);
   /// Whether the network is holding back something that this process has sent.
@@ -71,7 +71,7 @@ class Channel {
  private:
   struct Line {
     Connection connection;
-    std::uint64_t station = 0;           ///< 0 for a caller that has not yet proved who it is.
+    std::uint64_t process_id = 0;        ///< 0 for a caller that has not yet proved who it is.
     std::set<std::uint64_t> users = {};  ///< Of one that this end has dialled.
     bool is_ending = false;
     bool is_over = false;
@@ -105,7 +105,7 @@ class Channel {
   void wake();
 
   const Seconds host_timeout_;
-  const std::uint64_t station_;
+  const std::uint64_t process_id_;
   const std::string token_;
   const os::Fd wakeup_;
 

@@ -30,7 +30,7 @@ std::uint64_t ClusterEngine::agree(const Call& call, Waiter& waiter) {
     }
     digest = leaders_.begin(digest, call.operation != Operation::barrier, waiter);
     if (std::exchange(tries_network_, false)) {
-      leaders_.carrier(waiter);
+      leaders_.gloo_group(waiter);
       leaders_.confirm(waiter);
     }
   }

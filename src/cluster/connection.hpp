@@ -16,20 +16,20 @@ namespace instep::detail {
 struct Endpoint {
   std::string address;
   int port = 0;
-  std::uint64_t station = 0;  ///< The same for all addresses of one channel.
+  std::uint64_t process_id = 0;  ///< The same for all addresses of one channel.
   std::string token = {};
 
   static auto fields(auto& self) {
-    return std::tie(self.address, self.port, self.station, self.token);
+    return std::tie(self.address, self.port, self.process_id, self.token);
   }
 };
 
 enum class Topic : std::uint8_t {
-  hello,   ///< A connection's first frame. `from` is the caller's station, and the body a token.
+  hello,   ///< A connection's first frame. `from` is the caller's process id, and the body a token.
   end,     ///< Its last. One that ends otherwise has lost its process.
   closed,  ///< The only reply: `from` has no inbox any more.
   news,
-  round,
+  hop,
   add,
   added,
   packet,

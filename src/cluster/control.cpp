@@ -20,28 +20,28 @@ Control::Control(GroupState& group_state, std::shared_ptr<Inbox> inbox,
                  std::vector<Contact> contacts, Seconds host_timeout, std::size_t piece_bytes)
     : group_state_(group_state),
       inbox_(std::move(inbox)),
-      gossip_(group_state, *inbox_, std::move(contacts), host_timeout) {
+      relay_(group_state, *inbox_, std::move(contacts), host_timeout) {
   for (const int rank : group_state.everyone()) {
-    if (group_state.local_rank_of(rank) < 0) links_.try_emplace(rank, rank, gossip_, piece_bytes);
+    if (group_state.local_rank_of(rank) < 0) links_.try_emplace(rank, rank, relay_, piece_bytes);
   }
-  group_state.set_remote(gossip_);
+  group_state.set_remote(relay_);
   inbox_->channel().serve(inbox_->id(), *this);
-  gossip_.greet_neighbours();
+  relay_.greet_neighbours();
 }
 
 Control::~Control() {
-  gossip_.say_goodbye("could not be set up");  // A whole group has said its own.
+  relay_.say_goodbye("could not be set up");  // A whole group has said its own.
   inbox_->close();
   group_state_.process_state().set_lagging(ProcessState::Lag::control, false);
 }
 
-void Control::send_round(int rank, Sequence sequence, std::string_view bytes) {
-  gossip_.send(rank, Topic::round, bytes, wire::encode(sequence));
+void Control::send_hop(int rank, Sequence sequence, std::string_view bytes) {
+  relay_.send(rank, Topic::hop, bytes, wire::encode(sequence));
 }
 
-std::optional<std::string> Control::take_round(int rank, Sequence sequence) {
+std::optional<std::string> Control::take_hop(int rank, Sequence sequence) {
   const std::scoped_lock lock(mutex_);
-  std::deque<std::string>& waiting = rounds_[{rank, sequence}];
+  std::deque<std::string>& waiting = hops_[{rank, sequence}];
   if (waiting.empty()) return std::nullopt;
   std::string bytes = std::move(waiting.front());
   waiting.pop_front();
@@ -50,8 +50,8 @@ std::optional<std::string> Control::take_round(int rank, Sequence sequence) {
 
 std::uint64_t Control::request_add(int owner, int counter, std::int64_t amount) {
   const std::scoped_lock lock(mutex_);
-  gossip_.send(owner, Topic::add,
-               wire::encode(Addition{++requests_, static_cast<std::uint32_t>(counter), amount}));
+  relay_.send(owner, Topic::add,
+              wire::encode(Addition{++requests_, static_cast<std::uint32_t>(counter), amount}));
   return requests_;
 }
 
@@ -72,20 +72,20 @@ void Control::on_frame(const Heading& heading, std::string body) {
 }
 
 void Control::handle(int rank, Topic topic, std::string body) {
-  if (topic == Topic::closed) return gossip_.on_closed(rank);
-  gossip_.on_frame_from(rank);
+  if (topic == Topic::closed) return relay_.on_closed(rank);
+  relay_.on_frame_from(rank);
   switch (topic) {
     case Topic::news:
-      return gossip_.on_news(rank, wire::decode<News>(body).value());
+      return relay_.on_news(rank, wire::decode<News>(body).value());
     case Topic::packet:
       return link(rank).on_packet(std::move(body));
     case Topic::credit:
       return link(rank).on_credit(wire::decode<std::uint64_t>(body).value());
-    case Topic::round: {
+    case Topic::hop: {
       const auto sequence = static_cast<Sequence>(body.at(body.size() - 1));
       body.pop_back();
       const std::scoped_lock lock(mutex_);
-      return rounds_[{rank, sequence}].push_back(std::move(body));
+      return hops_[{rank, sequence}].push_back(std::move(body));
     }
     case Topic::add: {
       Addition addition = wire::decode<Addition>(body).value();
@@ -93,7 +93,7 @@ void Control::handle(int rank, Topic topic, std::string body) {
       addition.amount = group_state_.own_slot()
                             .counters.at(addition.counter)
                             .fetch_add(addition.amount, std::memory_order_relaxed);
-      return gossip_.send(rank, Topic::added, wire::encode(addition));
+      return relay_.send(rank, Topic::added, wire::encode(addition));
     }
     case Topic::added: {
       const Addition addition = wire::decode<Addition>(body).value();

@@ -17,12 +17,12 @@ class Control final : private Channel::Listener {
   Control& operator=(const Control&) = delete;
   ~Control();
 
-  Gossip& gossip() { return gossip_; }
+  Relay& relay() { return relay_; }
   RemoteLink& link(int rank) { return links_.at(rank); }
 
   /// Leaders' small exchanges within a collective.
-  void send_round(int rank, Sequence sequence, std::string_view bytes);
-  std::optional<std::string> take_round(int rank, Sequence sequence);
+  void send_hop(int rank, Sequence sequence, std::string_view bytes);
+  std::optional<std::string> take_hop(int rank, Sequence sequence);
 
   /// Asks the owner's channel thread to add to a counter. Returns the number of the request.
   std::uint64_t request_add(int owner, int counter, std::int64_t amount);
@@ -30,19 +30,19 @@ class Control final : private Channel::Listener {
 
  private:
   void on_frame(const Heading& heading, std::string body) override;
-  void on_loss(std::uint64_t station, const std::string& how) override {
-    gossip_.on_loss(station, how);
+  void on_loss(std::uint64_t process_id, const std::string& how) override {
+    relay_.on_loss(process_id, how);
   }
-  void on_alarm() override { gossip_.on_alarm(); }
+  void on_alarm() override { relay_.on_alarm(); }
   /// Throws for a body that makes no sense.
   void handle(int rank, Topic topic, std::string body);
 
   GroupState& group_state_;
   std::shared_ptr<Inbox> inbox_;
-  Gossip gossip_;
+  Relay relay_;
   std::map<int, RemoteLink> links_;
   std::mutex mutex_;
-  std::map<std::pair<int, Sequence>, std::deque<std::string>> rounds_;
+  std::map<std::pair<int, Sequence>, std::deque<std::string>> hops_;
   std::map<std::uint64_t, std::int64_t> sums_;
   std::uint64_t requests_ = 0;
 };

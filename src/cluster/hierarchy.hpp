@@ -11,7 +11,7 @@ struct Hierarchy {
   Leaders& leaders;
   const kernels::Kernels& kernels;
   Position me;
-  std::size_t chunk_bytes;  ///< About the most that one round carries.
+  std::size_t chunk_bytes;  ///< About the most that one chunk carries.
   std::vector<std::byte> scratch = {};
 
   [[nodiscard]] std::size_t local_size() const {
@@ -23,10 +23,10 @@ struct Hierarchy {
     return bytes <= std::min(limit, chunk_bytes / 8);
   }
 
-  /// What one round carries of a call of `bytes`.
-  [[nodiscard]] std::size_t round_bytes(std::size_t bytes) const {
-    return std::min(chunk_bytes, std::max(bytes / tuning::network_rounds,
-                                          tuning::least_round_a_host * leaders.hosts().size()));
+  /// What one chunk carries of a call of `bytes`.
+  [[nodiscard]] std::size_t bytes_per_chunk(std::size_t bytes) const {
+    return std::min(chunk_bytes, std::max(bytes / tuning::chunks_per_call,
+                                          tuning::least_chunk_a_host * leaders.hosts().size()));
   }
 
   /// Gives every rank of this host the leader's `value`.
@@ -35,17 +35,17 @@ struct Hierarchy {
     if (local_size() > 1) host.run(broadcast_call(std::span(&value, 1), 0, {}), waiter);
   }
 
-  /// A round is `start`ed, `land`ed on the leader, and `hand`ed out. It lands only after later ones
+  /// A chunk is `start`ed, `land`ed on the leader, and `hand`ed out. It lands only after later ones
   /// have started, so that the copying within a host overlaps the network.
-  void run_rounds(std::size_t rounds, FunctionRef<void(std::size_t)> start,
+  void run_chunks(std::size_t chunks, FunctionRef<void(std::size_t)> start,
                   FunctionRef<Buffer(std::size_t)> land,
                   FunctionRef<void(std::size_t, const Buffer&)> hand, Waiter& waiter) const {
-    constexpr std::size_t lead = tuning::rounds_in_flight - 1;
-    for (std::size_t turn = 0; turn < rounds + lead; ++turn) {
-      if (turn < rounds) start(turn);
+    constexpr std::size_t lead = tuning::chunks_in_flight - 1;
+    for (std::size_t turn = 0; turn < chunks + lead; ++turn) {
+      if (turn < chunks) start(turn);
       if (turn < lead) continue;
       const Buffer landed = leaders.includes_me() ? land(turn - lead) : Buffer();
-      if (leaders.includes_me() && turn + 1 == rounds + lead) leaders.confirm(waiter);
+      if (leaders.includes_me() && turn + 1 == chunks + lead) leaders.confirm(waiter);
       hand(turn - lead, landed);
     }
   }

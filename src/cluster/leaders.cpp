@@ -2,20 +2,19 @@
 
 #include <bit>
 
+#include "diagnosis/patience.hpp"
 #include "monitor/detached.hpp"
 #include "monitor/process_state.hpp"
 
 namespace instep::detail {
 namespace {
 
-constexpr std::chrono::seconds patience_for_a_lost_peer{2};
-
 struct Opening {
   CallDigest digest;
-  Instant::rep age = 0;       ///< Clocks differ between hosts, but spans of time do not.
-  std::uint64_t carrier = 0;  ///< The one that all have taken, or 0.
+  Instant::rep age = 0;          ///< Clocks differ between hosts, but spans of time do not.
+  std::uint64_t gloo_group = 0;  ///< The one that all have taken, or 0.
 
-  static auto fields(auto& self) { return std::tie(self.digest, self.age, self.carrier); }
+  static auto fields(auto& self) { return std::tie(self.digest, self.age, self.gloo_group); }
 };
 
 }  // namespace
@@ -40,10 +39,10 @@ Leaders::~Leaders() { pool_->remove_user(processes_); }
 
 HostDigest Leaders::begin(const HostDigest& own, bool has_data, Waiter& waiter) {
   call_ = number_of(index_of(sequence_), place_of(call_) + 1);
-  control_.gossip().note_call({call_, own.digest.fingerprint});
-  if (has_data) carrier_ = pool_->take(processes_, last_carrier_);
+  control_.relay().note_call({call_, own.digest.fingerprint});
+  if (has_data) gloo_group_ = pool_->take(processes_, last_gloo_group_);
   HostDigest all = own;
-  std::uint64_t common = carrier_ ? carrier_->id() : 0;
+  std::uint64_t common = gloo_group_ ? gloo_group_->id() : 0;
   const auto pack = [&] {
     return wire::encode(Opening{all.digest, (Instant::clock::now() - all.began).count(), common});
   };
@@ -52,11 +51,11 @@ HostDigest Leaders::begin(const HostDigest& own, bool has_data, Waiter& waiter) 
     if (theirs.digest.fingerprint != own.digest.fingerprint) throw Disagreement();
     side == Side::all ? void(all.digest = theirs.digest) : all.digest.merge(theirs.digest);
     all.began = std::min(all.began, Instant::clock::now() - Instant::duration(theirs.age));
-    if (theirs.carrier != common) common = 0;
+    if (theirs.gloo_group != common) common = 0;
   };
   recursive_doubling(pack, take, waiter);
   if (all.digest.balance != 0) throw Disagreement();
-  all_have_carrier_ = common != 0;
+  all_have_gloo_group_ = common != 0;
   return all;
 }
 
@@ -66,9 +65,9 @@ void Leaders::confirm(Waiter& waiter) {
 }
 
 void Leaders::end() {
-  if (uses_carrier_ && !is_confirmed_) NetworkPool::retire(std::move(carrier_));
-  if (carrier_) pool_->give_back(std::move(carrier_));
-  uses_carrier_ = is_confirmed_ = false;
+  if (uses_gloo_group_ && !is_confirmed_) NetworkPool::retire(std::move(gloo_group_));
+  if (gloo_group_) pool_->give_back(std::move(gloo_group_));
+  uses_gloo_group_ = is_confirmed_ = false;
 }
 
 std::string Leaders::combine(std::string own, Merge merge, Waiter& waiter) {
@@ -80,11 +79,11 @@ std::string Leaders::combine(std::string own, Merge merge, Waiter& waiter) {
   return own;
 }
 
-/// The first hosts pair up, so that a power of two is left for the rounds.
+/// The first hosts pair up, so that a power of two is left for the hops.
 void Leaders::recursive_doubling(FunctionRef<std::string()> pack,
                                  FunctionRef<void(std::string, Side)> take, Waiter& waiter) {
   const auto send = [&](std::size_t to) {
-    control_.send_round(hosts_[to].front(), sequence_, pack());
+    control_.send_hop(hosts_[to].front(), sequence_, pack());
   };
   const std::size_t host = own_host();
   const std::size_t places = std::bit_floor(hosts_.size());
@@ -109,7 +108,7 @@ std::string Leaders::receive(std::size_t host, Waiter& waiter) {
   const int sender = hosts_[host].front();
   std::optional<std::string> bytes;
   const auto needed = [&] {
-    Ranks ranks = control_.gossip().missing_from(call_);
+    Ranks ranks = control_.relay().missing_from(call_);
     ranks.push_back(sender);
     ranks.insert(ranks.end(), hosts_[own_host()].begin(), hosts_[own_host()].end());
     std::ranges::sort(ranks);
@@ -118,20 +117,20 @@ std::string Leaders::receive(std::size_t host, Waiter& waiter) {
   };
   waiter.wait(
       group_state_.own_slot().bell,
-      [&] { return (bytes = control_.take_round(sender, sequence_)).has_value(); }, needed);
+      [&] { return (bytes = control_.take_hop(sender, sequence_)).has_value(); }, needed);
   return std::move(bytes).value_or("");
 }
 
-Carrier& Leaders::carrier(Waiter& waiter) {
-  if (!std::exchange(uses_carrier_, true) && !all_have_carrier_) {
-    NetworkPool::retire(std::move(carrier_));  // Another leader may have closed its end.
-    carrier_ = new_carrier(waiter);
+GlooGroup& Leaders::gloo_group(Waiter& waiter) {
+  if (!std::exchange(uses_gloo_group_, true) && !all_have_gloo_group_) {
+    NetworkPool::retire(std::move(gloo_group_));  // Another leader may have closed its end.
+    gloo_group_ = new_gloo_group(waiter);
   }
-  last_carrier_ = carrier_->id();
-  return *carrier_;
+  last_gloo_group_ = gloo_group_->id();
+  return *gloo_group_;
 }
 
-std::unique_ptr<Carrier> Leaders::new_carrier(Waiter& waiter) {
+std::unique_ptr<GlooGroup> Leaders::new_gloo_group(Waiter& waiter) {
   if (!open_network_) throw Error("this group spans hosts, but has no network to run its data");
   const auto network = std::make_shared<std::shared_ptr<Network>>();
   const Detached work([network, open = open_network_, host = static_cast<int>(own_host()),
@@ -145,20 +144,20 @@ std::unique_ptr<Carrier> Leaders::new_carrier(Waiter& waiter) {
   std::vector<std::string> addresses(hosts_.size());
   for (std::string_view rest = all; std::string& address : addresses) wire::take(rest, address);
   (*network)->meet(addresses);
-  return std::make_unique<Carrier>(hash_with(group_state_.id(), call_) | 1U, processes_,
-                                   std::move(*network));
+  return std::make_unique<GlooGroup>(hash_with(group_state_.id(), call_) | 1U, processes_,
+                                     std::move(*network));
 }
 
-void Leaders::await(std::size_t round, Waiter& waiter) {
+void Leaders::await(std::size_t chunk, Waiter& waiter) {
   const auto has_finished = [&] {
-    const auto error = carrier_->error();
-    if (error && Instant::clock::now() - error->at > patience_for_a_lost_peer) {
+    const auto error = gloo_group_->error();
+    if (error && Instant::clock::now() - error->at > patience::for_a_cause) {
       throw Error("the network between the hosts failed: " + error->text);
     }
-    return carrier_->has_finished(round);
+    return gloo_group_->has_finished(chunk);
   };
   // No rank can finish this call before confirm(), so any loss ends the wait.
-  waiter.wait(carrier_->bell(), has_finished, [&] { return group_state_.everyone(); });
+  waiter.wait(gloo_group_->bell(), has_finished, [&] { return group_state_.everyone(); });
 }
 
 }  // namespace instep::detail

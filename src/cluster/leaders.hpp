@@ -43,12 +43,12 @@ class Leaders {
   /// Also after an error.
   void end();
 
-  /// Gives every leader the merge of all, with the same bits, in log2(hosts) rounds or two more.
+  /// Gives every leader the merge of all, with the same bits, in log2(hosts) hops or two more.
   std::string combine(std::string own, Merge merge, Waiter& waiter);
 
   /// This call's. Making one is collective, so all leaders ask first at the same place in the call.
-  Carrier& carrier(Waiter& waiter);
-  void await(std::size_t round, Waiter& waiter);
+  GlooGroup& gloo_group(Waiter& waiter);
+  void await(std::size_t chunk, Waiter& waiter);
 
  private:
   enum class Side : std::uint8_t { before, after, all };
@@ -57,7 +57,7 @@ class Leaders {
   void recursive_doubling(FunctionRef<std::string()> pack,
                           FunctionRef<void(std::string, Side)> take, Waiter& waiter);
   std::string receive(std::size_t host, Waiter& waiter);
-  std::unique_ptr<Carrier> new_carrier(Waiter& waiter);
+  std::unique_ptr<GlooGroup> new_gloo_group(Waiter& waiter);
 
   GroupState& group_state_;
   Sequence sequence_;
@@ -69,10 +69,10 @@ class Leaders {
   std::shared_ptr<NetworkPool> pool_;
 
   CallNumber call_ = 0;
-  std::unique_ptr<Carrier> carrier_;
-  std::uint64_t last_carrier_ = 0;
-  bool all_have_carrier_ = false;
-  bool uses_carrier_ = false;
+  std::unique_ptr<GlooGroup> gloo_group_;
+  std::uint64_t last_gloo_group_ = 0;
+  bool all_have_gloo_group_ = false;
+  bool uses_gloo_group_ = false;
   bool is_confirmed_ = false;
 };
 

@@ -53,38 +53,38 @@ class Mover {
       width_ = longest;
       return run_by_control_channel();
     }
-    width_ = std::max(tuning::cache_line, levels_.round_bytes(longest * blocks) / blocks);
-    levels_.run_rounds((longest + width_ - 1) / width_, std::bind_front(&Mover::start, this),
+    width_ = std::max(tuning::cache_line, levels_.bytes_per_chunk(longest * blocks) / blocks);
+    levels_.run_chunks((longest + width_ - 1) / width_, std::bind_front(&Mover::start, this),
                        std::bind_front(&Mover::land, this), std::bind_front(&Mover::hand_out, this),
                        waiter_);
   }
 
  private:
-  /// With its label; 0 if the block has nothing in this round.
-  [[nodiscard]] std::size_t piece_bytes(const auto& block, std::size_t round) const {
-    if (!block || block->bytes() <= round * width_) return 0;
-    return sizeof(Label) + std::min(width_, block->bytes() - (round * width_));
+  /// With its label; 0 if the block has nothing in this chunk.
+  [[nodiscard]] std::size_t piece_bytes(const auto& block, std::size_t chunk) const {
+    if (!block || block->bytes() <= chunk * width_) return 0;
+    return sizeof(Label) + std::min(width_, block->bytes() - (chunk * width_));
   }
 
-  void for_each_outgoing(std::size_t round, const auto& use) const {
+  void for_each_outgoing(std::size_t chunk, const auto& use) const {
     const int me = levels_.me.rank;
     for (int to = to_all_ ? me : 0; to < (to_all_ ? me + 1 : levels_.me.size); ++to) {
       const auto block = outgoing(call_, levels_.me, to);
-      const std::size_t bytes = piece_bytes(block, round);
+      const std::size_t bytes = piece_bytes(block, chunk);
       if (bytes == 0) continue;
       use(Label{me, to_all_ ? everybody : to, bytes - sizeof(Label)},
-          block.value().data + (round * width_));
+          block.value().data + (chunk * width_));
     }
   }
 
   /// The whole host's bundle, on the leader, in the room that `room_for` gives there.
-  Bytes collect(std::size_t round, FunctionRef<Bytes(std::size_t)> room_for) {
+  Bytes collect(std::size_t chunk, FunctionRef<Bytes(std::size_t)> room_for) {
     std::size_t size = 0;
-    for_each_outgoing(round, [&](const Label& label, auto) { size += sizeof label + label.bytes; });
+    for_each_outgoing(chunk, [&](const Label& label, auto) { size += sizeof label + label.bytes; });
     const bool is_alone = levels_.local_size() == 1;
     const Bytes mine = is_alone ? room_for(size) : room_in(levels_.scratch, size);
     std::byte* end = mine.data();
-    for_each_outgoing(round, [&](const Label& label, const std::byte* data) {
+    for_each_outgoing(chunk, [&](const Label& label, const std::byte* data) {
       end = kernels::copy_bytes(std::as_bytes(std::span(&label, 1)), end);
       end = kernels::copy_bytes({data, label.bytes}, end);
     });
@@ -97,10 +97,10 @@ class Mover {
   }
 
   /// On the leader, the bytes that come from each host. Receivers know them, so none need ask.
-  Sizes expected(std::size_t round) {
+  Sizes expected(std::size_t chunk) {
     Sizes sizes(leaders_.hosts().size());
     for (int from = 0; from < levels_.me.size; ++from) {
-      sizes[leaders_.host_of(from)] += piece_bytes(incoming(call_, levels_.me, from), round);
+      sizes[leaders_.host_of(from)] += piece_bytes(incoming(call_, levels_.me, from), chunk);
     }
     if (!to_all_ && levels_.local_size() > 1) {
       levels_.host.run(reduce_call(std::span(sizes), Op::sum, 0, {}), waiter_);
@@ -121,16 +121,16 @@ class Mover {
     hand_out(0, std::as_writable_bytes(std::span(bundle)));
   }
 
-  void start(std::size_t round) {
-    const Sizes& sizes = sizes_[round % sizes_.size()] = expected(round);
+  void start(std::size_t chunk) {
+    const Sizes& sizes = sizes_[chunk % sizes_.size()] = expected(chunk);
     if (!leaders_.includes_me()) {
-      collect(round, [](std::size_t) { return Bytes(); });
+      collect(chunk, [](std::size_t) { return Bytes(); });
     } else if (!to_all_) {
-      start_all_to_all(round, sizes);
+      start_all_to_all(chunk, sizes);
     } else if (is_even(sizes)) {
-      start_all_gather(round, sizes);
+      start_all_gather(chunk, sizes);
     } else {
-      start_broadcasts(round, sizes);
+      start_broadcasts(chunk, sizes);
     }
   }
 
@@ -140,32 +140,32 @@ class Mover {
            std::ranges::max(sizes) * sizes.size() < 2 * sum_of(sizes);
   }
 
-  void start_all_gather(std::size_t round, const Sizes& sizes) {
-    Carrier& carrier = leaders_.carrier(waiter_);
-    const Bytes padded = room_in(carrier.buffers(round).outbound, std::ranges::max(sizes));
-    collect(round, [&](std::size_t bytes) { return padded.first(bytes); });
-    const Bytes all = room_in(carrier.buffers(round).inbound, padded.size() * sizes.size());
-    carrier.start(round, {Operation::all_gather, padded, all});
+  void start_all_gather(std::size_t chunk, const Sizes& sizes) {
+    GlooGroup& gloo_group = leaders_.gloo_group(waiter_);
+    const Bytes padded = room_in(gloo_group.buffers(chunk).outbound, std::ranges::max(sizes));
+    collect(chunk, [&](std::size_t bytes) { return padded.first(bytes); });
+    const Bytes all = room_in(gloo_group.buffers(chunk).inbound, padded.size() * sizes.size());
+    gloo_group.start(chunk, {Operation::all_gather, padded, all});
   }
 
-  void start_broadcasts(std::size_t round, const Sizes& sizes) {
-    Carrier& carrier = leaders_.carrier(waiter_);
-    Bytes rest = room_in(carrier.buffers(round).inbound, sum_of(sizes));
+  void start_broadcasts(std::size_t chunk, const Sizes& sizes) {
+    GlooGroup& gloo_group = leaders_.gloo_group(waiter_);
+    Bytes rest = room_in(gloo_group.buffers(chunk).inbound, sum_of(sizes));
     const std::size_t before = sum_of(std::span(sizes).first(leaders_.own_host()));
-    collect(round, [&](std::size_t bytes) { return rest.subspan(before, bytes); });
+    collect(chunk, [&](std::size_t bytes) { return rest.subspan(before, bytes); });
     for (int host = 0; const std::size_t bytes : sizes) {
       const Transfer transfer{
           .operation = Operation::broadcast, .output = rest.first(bytes), .root = host++};
-      if (bytes > 0) carrier.start(round, transfer);
+      if (bytes > 0) gloo_group.start(chunk, transfer);
       rest = rest.subspan(bytes);
     }
   }
 
-  void start_all_to_all(std::size_t round, const Sizes& receives) {
-    Carrier& carrier = leaders_.carrier(waiter_);
-    RoundBuffers& buffers = carrier.buffers(round);
+  void start_all_to_all(std::size_t chunk, const Sizes& receives) {
+    GlooGroup& gloo_group = leaders_.gloo_group(waiter_);
+    ChunkBuffers& buffers = gloo_group.buffers(chunk);
     const Bytes collected =
-        collect(round, [&](std::size_t bytes) { return room_in(buffers.inbound, bytes); });
+        collect(chunk, [&](std::size_t bytes) { return room_in(buffers.inbound, bytes); });
     Sizes sends(receives.size());
     for_each_piece(collected, [&](const Label& label, auto piece) {
       sends[leaders_.host_of(label.to)] += piece.size();
@@ -177,17 +177,17 @@ class Mover {
       std::size_t& end = ends[leaders_.host_of(label.to)];
       kernels::copy_bytes(piece, sorted.data() + std::exchange(end, end + piece.size()));
     });
-    carrier.start(round, {.operation = Operation::all_to_all,
-                          .input = sorted,
-                          .output = room_in(buffers.inbound, sum_of(receives)),
-                          .sends = std::move(sends),
-                          .receives = receives});
+    gloo_group.start(chunk, {.operation = Operation::all_to_all,
+                             .input = sorted,
+                             .output = room_in(buffers.inbound, sum_of(receives)),
+                             .sends = std::move(sends),
+                             .receives = receives});
   }
 
-  Buffer land(std::size_t round) {
-    leaders_.await(round, waiter_);
-    const Sizes& sizes = sizes_[round % sizes_.size()];
-    std::byte* const inbound = leaders_.carrier(waiter_).buffers(round).inbound.data();
+  Buffer land(std::size_t chunk) {
+    leaders_.await(chunk, waiter_);
+    const Sizes& sizes = sizes_[chunk % sizes_.size()];
+    std::byte* const inbound = leaders_.gloo_group(waiter_).buffers(chunk).inbound.data();
     if (is_even(sizes)) {  // Drops the padding.
       const std::size_t padded = std::ranges::max(sizes);
       for (std::size_t host = 0, end = 0; host < sizes.size(); end += sizes[host++]) {
@@ -197,7 +197,7 @@ class Mover {
     return Bytes(inbound, sum_of(sizes));
   }
 
-  void hand_out(std::size_t round, const Buffer& landed) {
+  void hand_out(std::size_t chunk, const Buffer& landed) {
     Bytes arrived(landed.data, landed.bytes());
     std::uint64_t size = arrived.size();
     levels_.share(size, waiter_);
@@ -211,7 +211,7 @@ class Mover {
                             call_.input.whole().data == call_.output.whole().data;
       if (is_input) return;
       kernels::copy_bytes(piece.subspan(sizeof label),
-                          incoming(call_, levels_.me, label.from).value().data + (round * width_));
+                          incoming(call_, levels_.me, label.from).value().data + (chunk * width_));
     });
   }
 
@@ -220,8 +220,8 @@ class Mover {
   const Call& call_;
   Waiter& waiter_;
   bool to_all_;
-  std::size_t width_ = 0;  // The bytes of each block in a round.
-  std::array<Sizes, tuning::rounds_in_flight> sizes_;
+  std::size_t width_ = 0;  // The bytes of each block in a chunk.
+  std::array<Sizes, tuning::chunks_in_flight> sizes_;
 };
 
 }  // namespace

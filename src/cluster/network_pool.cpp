@@ -9,7 +9,7 @@ namespace instep::detail {
 namespace {
 
 // Each holds some descriptors, threads and buffers.
-constexpr std::size_t most_idle_carriers = 12;
+constexpr std::size_t most_idle_gloo_groups = 12;
 constexpr int most_idle_of_the_same_leaders = 3;
 
 /// Moves those that `picks`, to be destroyed outside the lock.
@@ -23,8 +23,8 @@ void move_picked(List& from, List& to, const auto& picks) {
 
 }  // namespace
 
-void Carrier::start(std::size_t round, const Transfer& transfer) {
-  const auto on_end = [progress = progress_, slot = round % buffers_.size()](const auto& error) {
+void GlooGroup::start(std::size_t chunk, const Transfer& transfer) {
+  const auto on_end = [progress = progress_, slot = chunk % buffers_.size()](const auto& error) {
     const std::scoped_lock lock(progress->mutex);
     --progress->running.at(slot);
     if (error && !progress->error) progress->error = Error{*error};
@@ -32,7 +32,7 @@ void Carrier::start(std::size_t round, const Transfer& transfer) {
   };
   has_been_used_ = true;
   std::unique_lock lock(progress_->mutex);
-  ++progress_->running.at(round % buffers_.size());
+  ++progress_->running.at(chunk % buffers_.size());
   lock.unlock();
   try {
     network_->start(transfer, on_end);
@@ -41,17 +41,17 @@ void Carrier::start(std::size_t round, const Transfer& transfer) {
   }
 }
 
-bool Carrier::has_finished(std::size_t round) const {
+bool GlooGroup::has_finished(std::size_t chunk) const {
   const std::scoped_lock lock(progress_->mutex);
-  return progress_->running.at(round % buffers_.size()) == 0 && !progress_->error;
+  return progress_->running.at(chunk % buffers_.size()) == 0 && !progress_->error;
 }
 
-bool Carrier::is_idle() const {
+bool GlooGroup::is_idle() const {
   const std::scoped_lock lock(progress_->mutex);
   return std::ranges::max(progress_->running) == 0;
 }
 
-std::optional<Carrier::Error> Carrier::error() const {
+std::optional<GlooGroup::Error> GlooGroup::error() const {
   const std::scoped_lock lock(progress_->mutex);
   return progress_->error;
 }
@@ -67,48 +67,48 @@ void NetworkPool::add_user(std::uint64_t leaders) {
 
 void NetworkPool::remove_user(std::uint64_t leaders) {
   retire(nullptr);
-  Carriers closed;
+  GlooGroups closed;
   const std::scoped_lock lock(mutex_);
   if (--users_.at(leaders) > 0) return;
   users_.erase(leaders);
-  move_picked(idle_, closed, [&](const Carrier& each) { return each.leaders() == leaders; });
+  move_picked(idle_, closed, [&](const GlooGroup& each) { return each.leaders() == leaders; });
 }
 
-std::unique_ptr<Carrier> NetworkPool::take(std::uint64_t leaders, std::uint64_t preferred) {
+std::unique_ptr<GlooGroup> NetworkPool::take(std::uint64_t leaders, std::uint64_t preferred) {
   const std::scoped_lock lock(mutex_);
   const auto best = std::ranges::min_element(idle_, {}, [&](const auto& each) {
     return std::tuple(each->leaders() != leaders, each->id() != preferred, each->id());
   });
   if (best == idle_.end() || (*best)->leaders() != leaders) return nullptr;
-  std::unique_ptr<Carrier> taken = std::move(*best);
+  std::unique_ptr<GlooGroup> taken = std::move(*best);
   idle_.erase(best);
   return taken;
 }
 
-void NetworkPool::give_back(std::unique_ptr<Carrier> carrier) {
-  Carriers closed;
+void NetworkPool::give_back(std::unique_ptr<GlooGroup> gloo_group) {
+  GlooGroups closed;
   const std::scoped_lock lock(mutex_);
-  const std::uint64_t leaders = carrier->leaders();
+  const std::uint64_t leaders = gloo_group->leaders();
   const bool is_spare =
-      !carrier->has_been_used() && std::ranges::count(idle_, leaders, &Carrier::leaders) > 0;
-  (is_spare ? closed : idle_).push_front(std::move(carrier));
+      !gloo_group->has_been_used() && std::ranges::count(idle_, leaders, &GlooGroup::leaders) > 0;
+  (is_spare ? closed : idle_).push_front(std::move(gloo_group));
   std::size_t kept = 0;
   int alike = 0;
-  move_picked(idle_, closed, [&](const Carrier& each) {
+  move_picked(idle_, closed, [&](const GlooGroup& each) {
     return (each.leaders() == leaders && ++alike > most_idle_of_the_same_leaders) ||
-           ++kept > most_idle_carriers;
+           ++kept > most_idle_gloo_groups;
   });
 }
 
-void NetworkPool::retire(std::unique_ptr<Carrier> carrier) {
+void NetworkPool::retire(std::unique_ptr<GlooGroup> gloo_group) {
   static std::mutex mutex;
   // Never destroyed, since that could block; and a forked child has none of their threads.
-  static auto* const retired = new std::map<unsigned, Carriers>;
-  Carriers closed;
+  static auto* const retired = new std::map<unsigned, GlooGroups>;
+  GlooGroups closed;
   const std::scoped_lock lock(mutex);
-  Carriers& own = (*retired)[os::fork_generation()];
-  if (carrier) own.push_back(std::move(carrier));
-  move_picked(own, closed, [](const Carrier& each) { return each.is_idle(); });
+  GlooGroups& own = (*retired)[os::fork_generation()];
+  if (gloo_group) own.push_back(std::move(gloo_group));
+  move_picked(own, closed, [](const GlooGroup& each) { return each.is_idle(); });
 }
 
 }  // namespace instep::detail

@@ -20,14 +20,14 @@ inline std::span<std::byte> room_in(std::vector<std::byte>& buffer, std::size_t 
   return {buffer.data(), bytes};
 }
 
-/// The memory of one round. The network uses no other, so it never writes to a user's.
-struct RoundBuffers {
+/// The memory of one chunk. The network uses no other, so it never writes to a user's.
+struct ChunkBuffers {
   std::vector<std::byte> outbound;
   std::vector<std::byte> inbound;
 };
 
 /// A network with its memory. One call at a time uses it.
-class Carrier {
+class GlooGroup {
  public:
   /// A transfer fails when a peer dies, so the control channel gets a moment to say who did.
   struct Error {
@@ -35,7 +35,7 @@ class Carrier {
     Instant at = Instant::clock::now();
   };
 
-  Carrier(std::uint64_t id, std::uint64_t leaders, std::shared_ptr<Network> network)
+  GlooGroup(std::uint64_t id, std::uint64_t leaders, std::shared_ptr<Network> network)
       : id_(id), leaders_(leaders), network_(std::move(network)) {}
 
   /// The same on all its leaders.
@@ -43,11 +43,11 @@ class Carrier {
   /// A hash of its leaders' processes.
   [[nodiscard]] std::uint64_t leaders() const { return leaders_; }
   [[nodiscard]] os::Doorbell& bell() const { return progress_->bell; }
-  RoundBuffers& buffers(std::size_t round) { return buffers_[round % buffers_.size()]; }
+  ChunkBuffers& buffers(std::size_t chunk) { return buffers_[chunk % buffers_.size()]; }
 
-  void start(std::size_t round, const Transfer& transfer);
-  /// Whether all transfers of that round have ended well.
-  [[nodiscard]] bool has_finished(std::size_t round) const;
+  void start(std::size_t chunk, const Transfer& transfer);
+  /// Whether all transfers of that chunk have ended well.
+  [[nodiscard]] bool has_finished(std::size_t chunk) const;
   [[nodiscard]] bool is_idle() const;
   [[nodiscard]] bool has_been_used() const { return has_been_used_; }
   [[nodiscard]] std::optional<Error> error() const;
@@ -55,7 +55,7 @@ class Carrier {
  private:
   struct Progress {
     std::mutex mutex;
-    std::array<int, tuning::rounds_in_flight> running = {};
+    std::array<int, tuning::chunks_in_flight> running = {};
     std::optional<Error> error;
     os::Doorbell bell;
   };
@@ -63,34 +63,34 @@ class Carrier {
   std::uint64_t id_;
   std::uint64_t leaders_;
   bool has_been_used_ = false;
-  std::array<RoundBuffers, tuning::rounds_in_flight> buffers_;
+  std::array<ChunkBuffers, tuning::chunks_in_flight> buffers_;
   std::shared_ptr<Progress> progress_ = std::make_shared<Progress>();
   std::shared_ptr<Network> network_;
 };
 
-/// Safe on any thread. Any process may close an idle carrier at any time: leaders use one only if
-/// all have taken the same, and make a new one otherwise.
+/// Safe on any thread. Any process may close an idle Gloo group at any time: leaders use one only
+/// if all have taken the same, and make a new one otherwise.
 class NetworkPool {
  public:
   /// That of a ProcessState's process(). It lasts as long as somebody holds it.
   static std::shared_ptr<NetworkPool> of(std::uint64_t process);
 
-  /// Idle carriers are kept only for leaders that have a user.
+  /// Idle Gloo groups are kept only for leaders that have a user.
   void add_user(std::uint64_t leaders);
   void remove_user(std::uint64_t leaders);
 
   /// The `preferred` one if it is idle, or else the idle one that all would choose; or null.
-  std::unique_ptr<Carrier> take(std::uint64_t leaders, std::uint64_t preferred);
-  void give_back(std::unique_ptr<Carrier> carrier);
+  std::unique_ptr<GlooGroup> take(std::uint64_t leaders, std::uint64_t preferred);
+  void give_back(std::unique_ptr<GlooGroup> gloo_group);
   /// For one that is not to be used again. It is closed once its transfers have ended, if ever.
-  static void retire(std::unique_ptr<Carrier> carrier);
+  static void retire(std::unique_ptr<GlooGroup> gloo_group);
 
  private:
-  using Carriers = std::list<std::unique_ptr<Carrier>>;
+  using GlooGroups = std::list<std::unique_ptr<GlooGroup>>;
 
   std::mutex mutex_;
   std::map<std::uint64_t, int> users_;
-  Carriers idle_;  // The latest to be used comes first.
+  GlooGroups idle_;  // The latest to be used comes first.
 };
 
 }  // namespace instep::detail

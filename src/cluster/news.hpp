@@ -1,4 +1,4 @@
-// What ranks pass on to their neighbours. See Gossip.
+// What ranks pass on to their neighbours. See Relay.
 #pragma once
 
 #include "call/engine.hpp"
@@ -15,7 +15,7 @@ struct HostCall {
 };
 
 /// A rank's answer to an inquiry, which also passes that inquiry on.
-struct Standing {
+struct RankStatus {
   int rank = 0;
   std::uint64_t inquiry = 0;
   Progress progress = {};
@@ -34,7 +34,7 @@ struct Described {
   static auto fields(auto& self) { return std::tie(self.rank, self.mismatched); }
 };
 
-struct Parting {
+struct DepartureNews {
   /// Each replaces those before it.
   enum class Kind : std::uint8_t {
     vanished,  ///< It was found gone, by a rank to which it owed no goodbye.
@@ -58,15 +58,15 @@ struct Parting {
 struct News {
   std::vector<Failure> failures;
   std::vector<Described> described;
-  std::vector<Parting> partings;
-  std::vector<Standing> answers;
+  std::vector<DepartureNews> departures;
+  std::vector<RankStatus> answers;
 
   [[nodiscard]] bool empty() const {
-    return failures.empty() && described.empty() && partings.empty() && answers.empty();
+    return failures.empty() && described.empty() && departures.empty() && answers.empty();
   }
 
   static auto fields(auto& self) {
-    return std::tie(self.failures, self.described, self.partings, self.answers);
+    return std::tie(self.failures, self.described, self.departures, self.answers);
   }
 };
 

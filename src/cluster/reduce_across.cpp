@@ -46,18 +46,18 @@ class Reducer {
     const std::size_t each = size_of(partial_dtype_) * (scatters_ ? levels.me.size : 1);
     is_small_ = levels.is_small(count_ * each, tuning::small_reduction);
     width_ =
-        std::max<std::size_t>(1, is_small_ ? count_ : levels.round_bytes(count_ * each) / each);
+        std::max<std::size_t>(1, is_small_ ? count_ : levels.bytes_per_chunk(count_ * each) / each);
   }
 
   void run() {
     if (is_small_) return run_by_control_channel();
-    levels_.run_rounds((count_ + width_ - 1) / width_, std::bind_front(&Reducer::start, this),
+    levels_.run_chunks((count_ + width_ - 1) / width_, std::bind_front(&Reducer::start, this),
                        std::bind_front(&Reducer::land, this),
                        std::bind_front(&Reducer::hand_out, this), waiter_);
   }
 
  private:
-  /// The elements of a round's partial results.
+  /// The elements of a chunk's partial results.
   struct Layout {
     std::size_t total = 0;
     std::vector<std::size_t> counts;  ///< Those that each host reduces, if the network cannot.
@@ -66,8 +66,8 @@ class Reducer {
   };
 
   template <class Byte>
-  [[nodiscard]] BasicBuffer<Byte> part_of(const BasicBuffer<Byte>& block, std::size_t round) const {
-    const std::size_t first = std::min(round * width_, block.count);
+  [[nodiscard]] BasicBuffer<Byte> part_of(const BasicBuffer<Byte>& block, std::size_t chunk) const {
+    const std::size_t first = std::min(chunk * width_, block.count);
     return block.slice(first, std::min(width_, block.count - first));
   }
 
@@ -75,20 +75,20 @@ class Reducer {
     return {room_in(memory, count * size_of(partial_dtype_)).data(), count, partial_dtype_};
   }
 
-  /// This rank's input for the round, in the order of the hosts that are to get it.
-  [[nodiscard]] std::vector<ConstBuffer> pieces_of(std::size_t round) const {
-    if (!scatters_) return {part_of(call_.input.whole(), round)};
+  /// This rank's input for the chunk, in the order of the hosts that are to get it.
+  [[nodiscard]] std::vector<ConstBuffer> pieces_of(std::size_t chunk) const {
+    if (!scatters_) return {part_of(call_.input.whole(), chunk)};
     std::vector<ConstBuffer> pieces;
     for (const Ranks& host : leaders_.hosts()) {
       for (const int rank : host) {
-        pieces.push_back(part_of(call_.input.at(rank, levels_.me.size), round));
+        pieces.push_back(part_of(call_.input.at(rank, levels_.me.size), chunk));
       }
     }
     return pieces;
   }
 
-  [[nodiscard]] Layout layout_of(std::size_t round) const {
-    const std::vector<ConstBuffer> pieces = pieces_of(round);
+  [[nodiscard]] Layout layout_of(std::size_t chunk) const {
+    const std::vector<ConstBuffer> pieces = pieces_of(chunk);
     const std::size_t hosts = leaders_.hosts().size();
     Layout layout;
     if (!scatters_) {
@@ -122,8 +122,8 @@ class Reducer {
   }
 
   /// `partial` is empty on all but the leader.
-  void reduce_on_host(std::size_t round, std::size_t total, const Buffer& partial) {
-    const std::vector<ConstBuffer> pieces = pieces_of(round);
+  void reduce_on_host(std::size_t chunk, std::size_t total, const Buffer& partial) {
+    const std::vector<ConstBuffer> pieces = pieces_of(chunk);
     if (levels_.local_size() == 1) return pack(pieces, partial.data);
     ConstBuffer mine = pieces.front();
     if (scatters_ || widens_) {
@@ -166,37 +166,37 @@ class Reducer {
     return scatters_ ? layout.counts[leaders_.own_host()] : layout.total;
   }
 
-  void start(std::size_t round) {
-    const Layout layout = layout_of(round);
+  void start(std::size_t chunk) {
+    const Layout layout = layout_of(chunk);
     if (!leaders_.includes_me())
-      return reduce_on_host(round, layout.total, {nullptr, 0, partial_dtype_});
-    Carrier& carrier = leaders_.carrier(waiter_);
-    auto& [outbound, inbound] = carrier.buffers(round);
+      return reduce_on_host(chunk, layout.total, {nullptr, 0, partial_dtype_});
+    GlooGroup& gloo_group = leaders_.gloo_group(waiter_);
+    auto& [outbound, inbound] = gloo_group.buffers(chunk);
     const std::size_t hosts = layout.counts.size();
     const std::size_t own = layout.counts[leaders_.own_host()];
     const Buffer padded = partials_in(outbound, scatters_ ? layout.total : own * hosts);
     const Buffer partial = padded.slice(0, layout.total);
-    reduce_on_host(round, layout.total, partial);
+    reduce_on_host(chunk, layout.total, partial);
     if (network_dtype_) {
-      return carrier.start(round, {.operation = Operation::all_reduce,
-                                   .output = bytes_of(partial),
-                                   .dtype = *network_dtype_,
-                                   .reduction = op_});
+      return gloo_group.start(chunk, {.operation = Operation::all_reduce,
+                                      .output = bytes_of(partial),
+                                      .dtype = *network_dtype_,
+                                      .reduction = op_});
     }
     std::vector<std::size_t> sends = layout.counts;
     for (std::size_t& each : sends) each *= size_of(partial_dtype_);
-    carrier.start(round, {.operation = Operation::all_to_all,
-                          .input = bytes_of(padded),
-                          .output = bytes_of(partials_in(inbound, own * hosts)),
-                          .sends = std::move(sends),
-                          .receives = std::vector(hosts, own * size_of(partial_dtype_))});
+    gloo_group.start(chunk, {.operation = Operation::all_to_all,
+                             .input = bytes_of(padded),
+                             .output = bytes_of(partials_in(inbound, own * hosts)),
+                             .sends = std::move(sends),
+                             .receives = std::vector(hosts, own * size_of(partial_dtype_))});
   }
 
-  Buffer land(std::size_t round) {
-    const Layout layout = layout_of(round);
-    leaders_.await(round, waiter_);
-    Carrier& carrier = leaders_.carrier(waiter_);
-    auto& [outbound, inbound] = carrier.buffers(round);
+  Buffer land(std::size_t chunk) {
+    const Layout layout = layout_of(chunk);
+    leaders_.await(chunk, waiter_);
+    GlooGroup& gloo_group = leaders_.gloo_group(waiter_);
+    auto& [outbound, inbound] = gloo_group.buffers(chunk);
     if (network_dtype_) return partials_in(outbound, layout.total);
 
     const std::size_t hosts = layout.counts.size();
@@ -207,17 +207,17 @@ class Reducer {
     reduce(inputs, share, op_);
     if (scatters_) return share;
     const Buffer all = partials_in(outbound, share.count * hosts);
-    carrier.start(round, {Operation::all_gather, bytes_of(share), bytes_of(all)});
-    leaders_.await(round, waiter_);
+    gloo_group.start(chunk, {Operation::all_gather, bytes_of(share), bytes_of(all)});
+    leaders_.await(chunk, waiter_);
     return all.slice(0, layout.total);
   }
 
   /// Passes this host's results from the leader, which has `reduced`, to its ranks.
-  void hand_out(std::size_t round, const Buffer& reduced) {
-    const Layout layout = layout_of(round);
+  void hand_out(std::size_t chunk, const Buffer& reduced) {
+    const Layout layout = layout_of(chunk);
     const bool leads = leaders_.includes_me();
     if (leads && call_.reduction == Op::average) reduce({reduced.data}, reduced, Op::average);
-    const Buffer output = part_of(call_.output.whole(), round);
+    const Buffer output = part_of(call_.output.whole(), chunk);
     const bool is_direct = call_.operation == Operation::all_reduce && !widens_;
     Buffer results = reduced;
     if (levels_.local_size() > 1) {
@@ -249,7 +249,7 @@ class Reducer {
   std::optional<DType> network_dtype_;
   std::size_t count_;
   bool is_small_ = false;
-  std::size_t width_ = 0;  // The elements of each block in a round.
+  std::size_t width_ = 0;  // The elements of each block in a chunk.
 };
 
 }  // namespace

@@ -24,8 +24,8 @@ bool RemoteLink::try_send(const Packet& packet) {
   lock.unlock();
 
   std::string head(reinterpret_cast<const char*>(&packet.frame), sizeof packet.frame);
-  gossip_.send(peer_, Topic::packet, head.append(packet.note),
-               {reinterpret_cast<const char*>(packet.payload.data()), packet.payload.size()});
+  relay_.send(peer_, Topic::packet, head.append(packet.note),
+              {reinterpret_cast<const char*>(packet.payload.data()), packet.payload.size()});
   return true;
 }
 
@@ -62,7 +62,7 @@ void RemoteLink::pop() {
   lock.unlock();
   owed_ += cost_of(frame);
   if (frame.kind == Frame::Kind::data || owed_ >= small_window / 2) {
-    gossip_.send(peer_, Topic::credit, wire::encode(std::exchange(owed_, 0)));
+    relay_.send(peer_, Topic::credit, wire::encode(std::exchange(owed_, 0)));
   }
 }
 

@@ -6,7 +6,7 @@
 
 #include "call/link.hpp"
 #include "call/tuning.hpp"
-#include "cluster/gossip.hpp"
+#include "cluster/relay.hpp"
 
 namespace instep::detail {
 
@@ -14,8 +14,8 @@ namespace instep::detail {
 /// bounds what is in flight, and how long other frames can be kept waiting behind it.
 class RemoteLink final : public Link {
  public:
-  RemoteLink(int peer, Gossip& gossip, std::size_t piece_bytes)
-      : peer_(peer), gossip_(gossip), piece_(std::min(piece_bytes, tuning::message_piece)) {}
+  RemoteLink(int peer, Relay& relay, std::size_t piece_bytes)
+      : peer_(peer), relay_(relay), piece_(std::min(piece_bytes, tuning::message_piece)) {}
 
   [[nodiscard]] std::size_t eager_bytes() const override { return tuning::eager_message; }
   [[nodiscard]] std::size_t piece_bytes(std::size_t /*total*/) const override { return piece_; }
@@ -35,7 +35,7 @@ class RemoteLink final : public Link {
   };
 
   int peer_;
-  Gossip& gossip_;
+  Relay& relay_;
   std::size_t piece_;
 
   std::mutex mutex_;

@@ -46,31 +46,31 @@ class Batches {
   [[nodiscard]] std::size_t count() const { return batches_.size(); }
 
   /// Contiguous memory of the batch's size.
-  Segment room(std::size_t round) {
-    if (round >= count()) return {};
-    if (batches_[round].size() == 1) return batches_[round].front();
+  Segment room(std::size_t batch) {
+    if (batch >= count()) return {};
+    if (batches_[batch].size() == 1) return batches_[batch].front();
     std::size_t bytes = 0;
-    for (const Segment& segment : batches_[round]) bytes += segment.size();
+    for (const Segment& segment : batches_[batch]) bytes += segment.size();
     return std::span(scratch_).first(bytes);
   }
 
-  Segment packed(std::size_t round) {
-    for (std::byte* to = scratch_.data(); const Segment& segment : copied(round)) {
+  Segment packed(std::size_t batch) {
+    for (std::byte* to = scratch_.data(); const Segment& segment : copied(batch)) {
       to = kernels::copy_bytes(segment, to);
     }
-    return room(round);
+    return room(batch);
   }
 
-  void unpack(std::size_t round) {
-    for (const std::byte* from = scratch_.data(); const Segment& segment : copied(round)) {
+  void unpack(std::size_t batch) {
+    for (const std::byte* from = scratch_.data(); const Segment& segment : copied(batch)) {
       std::copy_n(std::exchange(from, from + segment.size()), segment.size(), segment.data());
     }
   }
 
  private:
-  [[nodiscard]] std::span<const Segment> copied(std::size_t round) const {
-    if (round >= count() || batches_[round].size() == 1) return {};
-    return batches_[round];
+  [[nodiscard]] std::span<const Segment> copied(std::size_t batch) const {
+    if (batch >= count() || batches_[batch].size() == 1) return {};
+    return batches_[batch];
   }
 
   std::vector<std::vector<Segment>> batches_;
@@ -105,10 +105,10 @@ class Move {
       }
     });
     std::size_t total = 0;
-    for (const auto [bytes, rounds] : agree(group_, outcome, outgoing_.terms, own, options_)) {
+    for (const auto [bytes, batch_count] : agree(group_, outcome, outgoing_.terms, own, options_)) {
       lengths_.push_back(bytes);
       total += bytes;
-      rounds_ = std::max(rounds_, rounds);
+      most_batches_ = std::max(most_batches_, batch_count);
     }
     if (only_root_sends(operation_)) lengths_ = {total};
     if (only_root_receives(operation_) && !is_root()) lengths_.clear();
@@ -132,7 +132,7 @@ class Move {
   }
 
   void move_segments(const Unpacker& unpacker) {
-    if (rounds_ == 0) return;
+    if (most_batches_ == 0) return;
     std::vector<Batches<std::byte>> inbound;
     os::Scratch<std::byte> echo;
     const auto allocate = [&] {
@@ -140,19 +140,19 @@ class Move {
         inbound.emplace_back(room, longest());
       if (!is_broadcasting()) return;
       std::size_t bytes = 0;
-      for (std::size_t round = 0; round < rounds_; ++round) {
-        bytes = std::max(bytes, outbound_.front().room(round).size());
+      for (std::size_t batch = 0; batch < most_batches_; ++batch) {
+        bytes = std::max(bytes, outbound_.front().room(batch).size());
       }
       echo = os::Scratch<std::byte>(bytes);
     };
     agree_on(group_, allocate, options_);
-    for (std::size_t round = 0; round < rounds_; ++round) {
+    for (std::size_t batch = 0; batch < most_batches_; ++batch) {
       const auto sends =
-          blocks_of<ConstBuffer>(outbound_, [&](auto& each) { return each.packed(round); });
-      auto receives = blocks_of<Buffer>(inbound, [&](auto& each) { return each.room(round); });
+          blocks_of<ConstBuffer>(outbound_, [&](auto& each) { return each.packed(batch); });
+      auto receives = blocks_of<Buffer>(inbound, [&](auto& each) { return each.room(batch); });
       if (is_broadcasting()) receives.emplace_back(echo.span().first(sends.front().count));
       run(sends, receives);
-      for (auto& batches : inbound) batches.unpack(round);
+      for (auto& batches : inbound) batches.unpack(batch);
     }
   }
 
@@ -193,7 +193,7 @@ class Move {
   Outgoing outgoing_;
   std::vector<Batches<const std::byte>> outbound_;
   std::vector<std::size_t> lengths_;  ///< Of the headers that come to this rank.
-  std::size_t rounds_ = 0;
+  std::size_t most_batches_ = 0;
   os::Scratch<char> text_;
   std::vector<std::string_view> headers_;
 };

@@ -62,23 +62,23 @@ template <class T>
 void Sketch::measure(std::span<const T> values) {
   const auto& factors = block_factors();
   std::minstd_rand engine;  // NOLINT(bugprone-random-generator-seed): sketches need equal factors.
-  std::array<double, lanes> squares = {};
+  std::array<double, columns> squares = {};
   sums_ = {};
   for (std::size_t first = 0; first < values.size(); first += sketch_block) {
     const auto block = values.subspan(first, std::min(sketch_block, values.size() - first));
-    std::array<double, lanes> sums = {};
+    std::array<double, columns> sums = {};
     const auto add_row = [&](std::size_t row, std::size_t count) {
-      for (std::size_t lane = 0; lane < count; ++lane) {
-        const double value = block[row + lane];
-        sums[lane] += value * factors[row + lane];
-        squares[lane] += value * value;
+      for (std::size_t column = 0; column < count; ++column) {
+        const double value = block[row + column];
+        sums[column] += value * factors[row + column];
+        squares[column] += value * value;
       }
     };
     std::size_t row = 0;
-    for (; row + lanes <= block.size(); row += lanes) add_row(row, lanes);
+    for (; row + columns <= block.size(); row += columns) add_row(row, columns);
     add_row(row, block.size() - row);
     const double factor = drawn_factor(engine);
-    for (std::size_t lane = 0; lane < lanes; ++lane) sums_[lane] += factor * sums[lane];
+    for (std::size_t column = 0; column < columns; ++column) sums_[column] += factor * sums[column];
   }
   norm_ = 0;
   for (const double each : squares) norm_ += each;

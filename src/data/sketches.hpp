@@ -23,12 +23,12 @@ class Sketch {
   [[nodiscard]] bool agrees_with(const Sketch& other) const;
 
  private:
-  static constexpr std::size_t lanes = 16;
+  static constexpr std::size_t columns = 16;
 
   template <class T>
   void measure(std::span<const T> values);
 
-  std::array<double, lanes> sums_ = {};
+  std::array<double, columns> sums_ = {};
   double norm_ = 0;
   double slack_ = 0;
   std::size_t hash_ = 0;  ///< Of what must be equal.

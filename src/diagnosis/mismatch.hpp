@@ -12,9 +12,6 @@
 
 namespace instep::detail {
 
-/// How long a mismatch waits for late ranks to add their calls to its message.
-inline constexpr std::chrono::milliseconds patience_for_descriptions{1000};
-
 /// A rank's own description of a call on which the ranks disagree.
 struct CallDescription {
   struct Block {

@@ -9,7 +9,7 @@
 
 namespace instep::detail::flat {
 
-/// A complex element is two numbers of the vector. Each function makes one pass, and throws
+/// A complex element is two numbers of the vector. Each function makes one sweep, and throws
 /// std::invalid_argument for a type without arithmetic or a vector of the wrong length.
 using Tensors = std::span<const Buffer>;
 

@@ -56,7 +56,7 @@ ModelServer::ModelServer(RunChannel channel, Ledger start, std::int64_t updates)
       updates_(updates),
       inbox_(channel_.group.size() > 1 ? start.model.snapshot()->size() : 0),
       ledger_(std::move(start)),
-      standings_(static_cast<std::size_t>(channel_.group.size()), Standing::present),
+      statuses_(static_cast<std::size_t>(channel_.group.size()), Status::present),
       over_(ledger_.count >= updates) {
   if (channel_.group.size() == 1) return;
   thread_ = std::thread([this] {
@@ -109,7 +109,7 @@ ModelServer::Ending ModelServer::finish(std::span<double> model) {
   end_run();
   serve(false);
   copy_model(ledger_.model.snapshot(), model);
-  return {ranks_that_are(Standing::lost), starved_};
+  return {ranks_that_are(Status::lost), starved_};
 }
 
 void ModelServer::serve(bool in_background) {
@@ -119,7 +119,7 @@ void ModelServer::serve(bool in_background) {
       in_background ? channel_.options.with_timeout(no_timeout) : channel_.options;
   while (true) {
     std::unique_lock lock(mutex_);
-    std::vector<int> clients = ranks_that_are(Standing::present);
+    std::vector<int> clients = ranks_that_are(Status::present);
     lock.unlock();
     std::erase(clients, 0);
     if (clients.empty()) return;
@@ -131,7 +131,7 @@ void ModelServer::serve(bool in_background) {
       if (group_state.messages_have_failed() || !group_state.departures({0}).empty()) throw;
       lock.lock();
       for (const int rank : error.ranks())
-        standings_.at(static_cast<std::size_t>(rank)) = Standing::lost;
+        statuses_.at(static_cast<std::size_t>(rank)) = Status::lost;
       end_if_starved();
     }
   }
@@ -148,7 +148,7 @@ bool ModelServer::answer(int rank) {
   std::unique_lock lock(mutex_);
   if (request.leaves != 0) {
     if (rank < std::ssize(ledger_.clients)) end_run();
-    standings_.at(static_cast<std::size_t>(rank)) = Standing::left;
+    statuses_.at(static_cast<std::size_t>(rank)) = Status::left;
     return true;
   }
   const Receipt receipt = take({inbox_, request.weight, request.version, request.client, state});
@@ -184,14 +184,14 @@ Receipt ModelServer::take(const Submission& submission) {
   }
   receipt.version = ledger_.model.version();
   receipt.over = over_;
-  receipt.lost = ranks_that_are(Standing::lost);
+  receipt.lost = ranks_that_are(Status::lost);
   return receipt;
 }
 
 void ModelServer::end_if_starved() {
   if (over_) return;
   for (std::size_t client = 0; client < ledger_.clients.size(); ++client) {
-    const bool lives = standings_[client % standings_.size()] == Standing::present;
+    const bool lives = statuses_[client % statuses_.size()] == Status::present;
     if (lives && ledger_.clients[client].is_useful) return;
   }
   starved_ = true;
@@ -203,10 +203,10 @@ void ModelServer::end_run() {
   ledger_.model.flush();
 }
 
-std::vector<int> ModelServer::ranks_that_are(Standing wanted) const {
+std::vector<int> ModelServer::ranks_that_are(Status wanted) const {
   std::vector<int> ranks;
-  for (std::size_t rank = 0; rank < standings_.size(); ++rank) {
-    if (standings_[rank] == wanted) ranks.push_back(static_cast<int>(rank));
+  for (std::size_t rank = 0; rank < statuses_.size(); ++rank) {
+    if (statuses_[rank] == wanted) ranks.push_back(static_cast<int>(rank));
   }
   return ranks;
 }

@@ -76,7 +76,7 @@ class ModelServer {
   Ending finish(std::span<double> model);
 
  private:
-  enum class Standing : std::uint8_t { present, left, lost };
+  enum class Status : std::uint8_t { present, left, lost };
 
   void serve(bool in_background);
   /// False if the message tells the background thread to stop.
@@ -87,7 +87,7 @@ class ModelServer {
   Receipt take(const Submission& submission);
   void end_if_starved();
   void end_run();
-  [[nodiscard]] std::vector<int> ranks_that_are(Standing wanted) const;
+  [[nodiscard]] std::vector<int> ranks_that_are(Status wanted) const;
 
   RunChannel channel_;
   std::int64_t updates_;
@@ -95,7 +95,7 @@ class ModelServer {
 
   std::mutex mutex_;  // Guards the rest, and is never held during a message.
   Ledger ledger_;
-  std::vector<Standing> standings_;  // By rank.
+  std::vector<Status> statuses_;  // By rank.
   bool over_ = false;
   bool starved_ = false;
   std::exception_ptr error_;

@@ -67,7 +67,7 @@ bool PushSum::step(flat::Tensors model) {
 }
 
 void PushSum::finish(flat::Tensors model) {
-  Share closing;
+  Payload closing;
   const auto allocate = [&] {
     closing = share_of(0);
     for (Edges& edges : edges_) {
@@ -143,7 +143,7 @@ void PushSum::give() {
   }
 }
 
-PushSum::Share PushSum::share_of(double weight) const {
+PushSum::Payload PushSum::share_of(double weight) const {
   auto share = std::make_shared<std::vector<double>>();
   share->reserve(estimate_.size() + 1);
   share->assign(estimate_.begin(), estimate_.end());
@@ -151,7 +151,7 @@ PushSum::Share PushSum::share_of(double weight) const {
   return share;
 }
 
-Work PushSum::send(const Share& share, int to) {
+Work PushSum::send(const Payload& share, int to) {
   const Call call = send_call(std::span(*share), to, share_tag_, options_);
   return Access::start(group_, call, [share](const auto&) {});
 }

@@ -35,13 +35,13 @@ class PushSum {
 
  private:
   /// The estimate, then the weight. The weight 0 closes an edge.
-  using Share = std::shared_ptr<std::vector<double>>;
+  using Payload = std::shared_ptr<std::vector<double>>;
 
   struct Edges {
     int to;
     int from;
     bool awaits_receipt = false;
-    Share inbox = nullptr;
+    Payload inbox = nullptr;
     std::optional<Work> arrival = std::nullopt;
   };
 
@@ -51,8 +51,8 @@ class PushSum {
   bool take(Edges& edges);
   void take_receipt(Edges& edges);
   void give();
-  [[nodiscard]] Share share_of(double weight) const;
-  Work send(const Share& share, int to);
+  [[nodiscard]] Payload share_of(double weight) const;
+  Work send(const Payload& share, int to);
 
   Group group_;
   std::size_t parameters_;

@@ -1,17 +1,12 @@
 #include "group/call_queue.hpp"
 
+#include "diagnosis/patience.hpp"
 #include "diagnosis/words.hpp"
 #include "group/collective.hpp"
 #include "monitor/wait.hpp"
 #include "os/process.hpp"
 
 namespace instep::detail {
-namespace {
-
-/// A callback that sleeps for this long may be waiting for the very thread that it holds up.
-constexpr std::chrono::seconds patience_for_callback{1};
-
-}  // namespace
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): constinit runs no code.
 constinit thread_local CallQueue::Callback CallQueue::callback_;
@@ -41,7 +36,7 @@ class CallQueue::TaskWait final : public Wait {
     const auto now = std::chrono::steady_clock::now();
     if (now - callback_ran_ > tuning::tick) {
       if (!queue_.callback_seems_blocked()) callback_ran_ = now;
-      must_overtake_ = now - callback_ran_ > patience_for_callback;
+      must_overtake_ = now - callback_ran_ > patience::for_a_callback;
     }
     return std::nullopt;
   }

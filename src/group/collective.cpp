@@ -1,8 +1,8 @@
 #include "group/collective.hpp"
 
 #include <algorithm>
-#include <thread>
 
+#include "diagnosis/patience.hpp"
 #include "monitor/wait.hpp"
 
 namespace instep::detail {
@@ -84,13 +84,14 @@ class EngineWait final : public Wait, public Waiter {
 Failure diagnose_mismatch(GroupState& group_state, const Call& call, CallNumber number, Site site) {
   group_state.report_mismatch(
       {.call = number, .description = description_of(call, group_state.me(), std::move(site))});
-  const auto deadline = std::chrono::steady_clock::now() + patience_for_descriptions;
-  auto descriptions = group_state.descriptions();
-  while (!std::ranges::all_of(descriptions, &std::optional<CallDescription>::has_value) &&
-         !group_state.has_failed(number) && std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1 + (group_state.me().size / 8)));
+  std::vector<std::optional<CallDescription>> descriptions;
+  const auto has_all = [&] {
     descriptions = group_state.descriptions();
-  }
+    return std::ranges::all_of(descriptions, &std::optional<CallDescription>::has_value) ||
+           group_state.has_failed(number);
+  };
+  patience::await(patience::for_descriptions, has_all,
+                  std::chrono::milliseconds(1 + (group_state.me().size / 8)));
   Ranks job_ranks;
   for (const int rank : group_state.everyone())
     job_ranks.push_back(group_state.identity(rank).job_rank);

@@ -1,7 +1,7 @@
 // A wait for a guarded call, by the user's thread or by the watcher.
 #pragma once
 
-#include "guard/ledger.hpp"
+#include "guard/matcher.hpp"
 #include "monitor/wait.hpp"
 
 namespace instep::detail {
@@ -10,13 +10,13 @@ namespace instep::detail {
 struct GuardContext {
   GroupState& job;
   const Settings& settings;
-  Ledger& ledger;
+  Matcher& matcher;
 
   [[nodiscard]] bool has_failed() const { return job.has_failed(0); }
 
   /// The job's failure, or a mismatch that is about to become it.
   [[nodiscard]] std::optional<Failure> failure() const {
-    return has_failed() ? job.cause() : ledger.verdict();
+    return has_failed() ? job.cause() : matcher.verdict();
   }
 };
 
@@ -35,12 +35,12 @@ class CallWait : public Wait {
   virtual ~CallWait() = default;
 
   std::optional<Failure> obstacle() override {
-    context_.ledger.exchange();
+    context_.matcher.exchange();
     return context_.failure();
   }
   Awaited awaited() override {
     if (call_->is_from_any()) return {.ranks = call_->group->others(), .any = true};
-    return {.ranks = context_.ledger.unheard(*call_), .stage = call_->notice.position};
+    return {.ranks = context_.matcher.unheard(*call_), .stage = call_->notice.position};
   }
   std::string call() override { return call_->notice.text(); }
   Site site() override { return call_->call.site; }

@@ -1,17 +1,11 @@
 #include "instep/detail/guard.hpp"
 
+#include "diagnosis/patience.hpp"
 #include "group/core.hpp"
 #include "guard/watcher.hpp"
 
 namespace instep::detail {
 namespace {
-
-/// A backend fails when a peer dies or gives up, and word of that may take this long.
-constexpr std::chrono::milliseconds patience_for_cause{1000};
-/// For notices that are on their way from other hosts.
-constexpr std::chrono::milliseconds patience_of_a_root{300};
-/// For peers to take the notices that a leaving rank still has for them.
-constexpr std::chrono::milliseconds patience_at_close{2000};
 
 /// A backend's own thread waits in a callback, while the user's go on.
 class BackgroundWait final : public CallWait {
@@ -27,8 +21,8 @@ class JobGuard final : public Guard {
   JobGuard(Group job, std::function<void()> abort_backends)
       : job_(std::move(job)),
         core_(Access::core(job_)),
-        ledger_(core_.group_state(), *core_.parts().engines.front()),
-        context_{core_.group_state(), core_.parts().settings, ledger_},
+        matcher_(core_.group_state(), *core_.parts().engines.front()),
+        context_{core_.group_state(), core_.parts().settings, matcher_},
         watcher_(context_, std::move(abort_backends)) {}
   JobGuard(const JobGuard&) = delete;
   JobGuard& operator=(const JobGuard&) = delete;
@@ -47,15 +41,15 @@ class JobGuard final : public Guard {
     if (context_.has_failed()) check();
     context_.job.process_state().board().note_call(call.summary, group->name());
     // Even during a dispute, whose message may be waiting for this very call.
-    Ticket ticket = ledger_.open(std::make_shared<PendingCall>(group, std::move(call)));
+    Ticket ticket = matcher_.open(std::make_shared<PendingCall>(group, std::move(call)));
     // A backend like Gloo costs far more than a packet, and its result would wait for the notice.
-    if (ledger_.has_unsent() && ticket->call.on_host) ledger_.exchange();
-    if (ledger_.has_unsent()) watcher_.wake();
+    if (matcher_.has_unsent() && ticket->call.on_host) matcher_.exchange();
+    if (matcher_.has_unsent()) watcher_.wake();
     check();
     return ticket;
   }
 
-  void refuse(const Ticket& call) override { ledger_.refuse(call); }
+  void refuse(const Ticket& call) override { matcher_.refuse(call); }
 
   void watch(const Ticket& call, std::shared_ptr<Tracker> tracker, std::uint64_t stream) override {
     if (!is_closed()) watcher_.add(call, std::move(tracker), stream);
@@ -70,7 +64,7 @@ class JobGuard final : public Guard {
   }
 
   void await(const Ticket& call, Ready done) override {
-    if (ledger_.has_unsent() && !is_closed()) ledger_.exchange();
+    if (matcher_.has_unsent() && !is_closed()) matcher_.exchange();
     CallWait(context_, call, Pace::sleep, no_timeout, false).until(bell_, done);
   }
 
@@ -82,25 +76,26 @@ class JobGuard final : public Guard {
   }
 
   void explain(const Ticket& call) override {
-    for (const Instant end = Instant::clock::now() + patience_for_cause;
-         !is_closed() && Instant::clock::now() < end; pause()) {
+    patience::await(patience::for_a_cause, [&] {
+      if (is_closed()) return true;
       const std::vector<Departure> gone = context_.job.departures(context_.job.everyone());
-      ledger_.exchange();
+      matcher_.exchange();
       check();
       const auto loss = loss_in(*call, gone, [&](const Departure& peer) {
-        return call->is_message() || !ledger_.has_said_farewell(peer.job_rank);
+        return call->is_message() || !matcher_.has_said_farewell(peer.job_rank);
       });
       if (loss) conclude(context_.job, *loss).raise();
-    }
+      return false;
+    });
   }
 
   Reading begin_read(std::uint64_t stream) override {
     if (is_closed()) return nullptr;
-    if (ledger_.has_unagreed() || ledger_.has_unsent()) ledger_.exchange();
+    if (matcher_.has_unagreed() || matcher_.has_unsent()) matcher_.exchange();
     check();
     // The read would wait for these anyway, and here the wait can be seen and ended.
-    while (stream != 0 && ledger_.has_unagreed() && !is_closed()) {
-      const Ticket call = ledger_.first_holding_up(stream);
+    while (stream != 0 && matcher_.has_unagreed() && !is_closed()) {
+      const Ticket call = matcher_.first_holding_up(stream);
       if (!call) break;
       await_agreement(call, [&] { return call->is_refused(); });
     }
@@ -114,8 +109,8 @@ class JobGuard final : public Guard {
   }
 
   void check() override {
-    for (; !is_closed() && (context_.has_failed() || ledger_.has_dispute()); pause()) {
-      ledger_.exchange();
+    for (; !is_closed() && (context_.has_failed() || matcher_.has_dispute()); pause()) {
+      matcher_.exchange();
       if (const auto failure = context_.failure()) conclude(context_.job, *failure).raise();
     }
   }
@@ -123,11 +118,11 @@ class JobGuard final : public Guard {
   void close() override {
     if (closed_.exchange(true, std::memory_order_relaxed)) return;  // See is_closed().
     runtime().unlocked([&] {
-      if (watcher_.stop()) ledger_.say_farewell();
-      const Instant end = Instant::clock::now() + patience_at_close;
-      for (ledger_.exchange(); owes_notices() && Instant::clock::now() < end; ledger_.exchange()) {
-        pause();
-      }
+      if (watcher_.stop()) matcher_.say_farewell();
+      patience::await(patience::at_leaving, [&] {
+        matcher_.exchange();
+        return !owes_notices();
+      });
     });
     Access::close(job_);
   }
@@ -142,7 +137,7 @@ class JobGuard final : public Guard {
   void wait_for_peers(const Ticket& call, Ready enough) {
     const auto ready = [&] {
       if (is_closed()) return true;
-      if (!call->is_agreed() || ledger_.has_unsent()) ledger_.exchange();
+      if (!call->is_agreed() || matcher_.has_unsent()) matcher_.exchange();
       return call->is_agreed() || enough();
     };
     if (ready()) return;
@@ -154,9 +149,9 @@ class JobGuard final : public Guard {
 
   /// Across hosts, a call's data may come before the notice that shows it to be wrong.
   void await_finished_calls() {
-    for (bool waited = true; waited && ledger_.has_unagreed() && !is_closed();) {
+    for (bool waited = true; waited && matcher_.has_unagreed() && !is_closed();) {
       waited = false;
-      for (const auto& [call, tracker] : ledger_.first_of_each_lane(true)) {
+      for (const auto& [call, tracker] : matcher_.first_of_each_series(true)) {
         if (!tracker->finished()) continue;
         await_agreement(call, [&call = call] { return call->is_refused(); });
         waited = true;
@@ -167,9 +162,9 @@ class JobGuard final : public Guard {
   /// A root that should have been a receiver reads its own values. Only a peer's notice shows that,
   /// but a backend may buffer a root's data while its peers are busy, so the wait is a short one.
   void await_peers_of_roots() {
-    if (!ledger_.has_unagreed() || is_closed()) return;
-    const Instant end = Instant::clock::now() + patience_of_a_root;
-    for (const auto& [call, tracker] : ledger_.first_of_each_lane(false)) {
+    if (!matcher_.has_unagreed() || is_closed()) return;
+    const Instant end = Instant::clock::now() + patience::for_word;
+    for (const auto& [call, tracker] : matcher_.first_of_each_series(false)) {
       if (call->is_message() || !spans_hosts(call) || !tracker->finished()) continue;
       if (call->was_awaited.exchange(true, std::memory_order_relaxed)) continue;
       await_agreement(call, [&] { return Instant::clock::now() > end; });
@@ -177,15 +172,15 @@ class JobGuard final : public Guard {
   }
 
   bool owes_notices() {
-    if (!ledger_.has_unsent() || context_.has_failed()) return false;
+    if (!matcher_.has_unsent() || context_.has_failed()) return false;
     return std::ranges::any_of(context_.job.everyone(), [&](int rank) {
-      return ledger_.has_unsent_for(rank) && context_.job.departures({rank}).empty();
+      return matcher_.has_unsent_for(rank) && context_.job.departures({rank}).empty();
     });
   }
 
   Group job_;
   Core& core_;
-  Ledger ledger_;
+  Matcher matcher_;
   GuardContext context_;
   Watcher watcher_;
   os::Doorbell bell_;

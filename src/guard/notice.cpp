@@ -47,7 +47,7 @@ std::string Notice::text() const {
          std::to_string(total) + " elements in all";
 }
 
-std::uint64_t lane_of(const GuardedGroup& group, const GuardedCall& call, int from, int to) {
+std::uint64_t series_of(const GuardedGroup& group, const GuardedCall& call, int from, int to) {
   const std::uint64_t backend = hash_with(group.key(), call.on_host ? 1 : 0);
   if (!is_message(call.summary.operation)) return backend;
   const auto pair = static_cast<std::uint64_t>(from) << 32U | static_cast<std::uint32_t>(to);
@@ -61,8 +61,8 @@ PendingCall::PendingCall(std::shared_ptr<GuardedGroup> its_group, GuardedCall&& 
   const int me = group->me().rank;
   const int other = call.summary.root;
   notice.rank = me;
-  notice.lane = call.summary.operation == Operation::send ? lane_of(*group, call, me, other)
-                                                          : lane_of(*group, call, other, me);
+  notice.series = call.summary.operation == Operation::send ? series_of(*group, call, me, other)
+                                                            : series_of(*group, call, other, me);
   notice.fingerprint = fingerprint_of(call);
   notice.parts += static_cast<std::uint32_t>(call.coalesced.size());
   notice.total = call.count;

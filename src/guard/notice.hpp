@@ -13,7 +13,7 @@ namespace instep::detail {
 struct Notice {
   enum class Kind : std::uint8_t {
     call,
-    unchecked,  ///< The lane's messages may go to a receive from any source, so none has a number.
+    unchecked,  ///< The series' messages may go to a receive from any source, so none has a number.
     farewell,   ///< The sender is leaving, and its backend has finished all its calls.
   };
 
@@ -21,7 +21,7 @@ struct Notice {
   bool in_backward = false;
   std::uint8_t site_bytes = 0;
   std::int32_t rank = 0;  ///< The sender's, in the group.
-  std::uint64_t lane = 0;
+  std::uint64_t series = 0;
   std::uint64_t fingerprint = 0;
   std::uint64_t sends = 0;  ///< Elements, to the reader.
   std::uint64_t expects = 0;
@@ -40,7 +40,7 @@ struct Notice {
 
 /// Calls that match in the order in which they are made: a group's collectives on one backend, or
 /// its messages from one rank to another.
-std::uint64_t lane_of(const GuardedGroup& group, const GuardedCall& call, int from, int to);
+std::uint64_t series_of(const GuardedGroup& group, const GuardedCall& call, int from, int to);
 
 /// A call of this rank's, from its launch until it has both finished and been found alike.
 struct PendingCall {
@@ -54,14 +54,14 @@ struct PendingCall {
   [[nodiscard]] std::uint64_t expects(int from) const;
   /// Whether its output, or the fact that it has ended, comes from other ranks.
   [[nodiscard]] bool receives() const;
-  /// Acquire pairs with the ledger's release, though the flag guards no data of its own.
+  /// Acquire pairs with the matcher's release, though the flag guards no data of its own.
   [[nodiscard]] bool is_agreed() const { return agreed.load(std::memory_order_acquire); }
   /// Whether the backend has not taken it. Relaxed: the watcher looks again at its next tick.
   [[nodiscard]] bool is_refused() const { return refused.load(std::memory_order_relaxed); }
 
   [[nodiscard]] bool fits(const Notice& theirs) const;
   [[nodiscard]] bool repeats(const PendingCall& earlier) const;
-  /// From the notices that have been heard. `number` counts the lane's calls from 1.
+  /// From the notices that have been heard. `number` counts the series' calls from 1.
   [[nodiscard]] Failure explain_mismatch(std::uint64_t number) const;
 
   const std::shared_ptr<GuardedGroup> group;
@@ -72,7 +72,7 @@ struct PendingCall {
   std::atomic<int> unseen_waiter{0};     ///< A thread id. Relaxed throughout: it is only a hint.
   std::atomic<bool> was_awaited{false};  ///< By a read. Relaxed: it only spares a second wait.
 
-  // The ledger's lock guards these.
+  // The matcher's lock guards these.
   std::vector<Notice> heard;
   std::shared_ptr<Tracker> tracker;
   std::uint64_t holds_up = 0;  ///< The latest stream that waits for it.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "diagnosis/patience.hpp"
 #include "monitor/process_state.hpp"
 #include "monitor/stall.hpp"
 
@@ -13,8 +14,6 @@ constexpr std::chrono::milliseconds between_packets{1};
 /// A thread that makes many calls in one tick drops the finished ones itself, while their memory
 /// is still in its cache.
 constexpr std::size_t calls_between_prunings = 32;
-/// A rank may finish its part of a call and be gone a moment before the others finish theirs.
-constexpr std::chrono::milliseconds patience_after_death{700};
 
 }  // namespace
 
@@ -34,7 +33,7 @@ class Watcher::HeadWait final : public CallWait {
     Awaited awaited = CallWait::awaited();
     if (head_.stream == 0) return awaited;
     awaited.head = head_;
-    for (const Notice& theirs : context_.ledger.heard(*call_)) {
+    for (const Notice& theirs : context_.matcher.heard(*call_)) {
       awaited.head.peers.push_back(
           {call_->group->identity(theirs.rank), theirs.stream, theirs.position,
            theirs.sends > 0 || theirs.summary.operation == Operation::barrier});
@@ -89,7 +88,7 @@ Watcher::~Watcher() = default;
 
 void Watcher::add(const Guard::Ticket& call, std::shared_ptr<Tracker> tracker,
                   std::uint64_t stream) {
-  const auto [position, is_first] = context_.ledger.track(call, tracker, stream);
+  const auto [position, is_first] = context_.matcher.track(call, tracker, stream);
   const std::scoped_lock lock(mutex_);
   if (!added_.empty() && added_.back().call == call && added_.back().tracker == tracker &&
       added_.back().stream == 0) {  // Awaited at once, as most are. The stream's entry serves.
@@ -113,8 +112,8 @@ bool Watcher::stop() {
 void Watcher::serve(const std::stop_token& stop) {
   ProcessState::mark_own_thread();
   for (Instant next_look; !context_.has_failed() && !stop.stop_requested();) {
-    const bool is_busy = context_.ledger.has_unsent();
-    context_.ledger.exchange();
+    const bool is_busy = context_.matcher.has_unsent();
+    context_.matcher.exchange();
     if (Instant::clock::now() >= next_look) {
       next_look = Instant::clock::now() + tuning::tick;
       look();
@@ -122,7 +121,7 @@ void Watcher::serve(const std::stop_token& stop) {
     if (is_busy) {
       std::this_thread::sleep_for(between_packets);  // With the bell unarmed, calls ring for free.
     } else if (const std::uint32_t ticket = bell_.arm();
-               !context_.ledger.has_unsent() && !context_.has_failed() && !stop.stop_requested()) {
+               !context_.matcher.has_unsent() && !context_.has_failed() && !stop.stop_requested()) {
       bell_.sleep(ticket, tuning::tick);
     }
   }
@@ -134,11 +133,11 @@ void Watcher::serve(const std::stop_token& stop) {
 void Watcher::look() {
   sweep();
   try {
-    if (const auto verdict = context_.ledger.verdict()) conclude(context_.job, *verdict).raise();
-    if (queues_.empty() || context_.ledger.has_dispute()) return;
+    if (const auto verdict = context_.matcher.verdict()) conclude(context_.job, *verdict).raise();
+    if (queues_.empty() || context_.matcher.has_dispute()) return;
     if (const auto gone = context_.job.departures(context_.job.everyone()); !gone.empty()) {
-      context_.ledger.exchange();  // What a rank has said before it went counts.
-      if (!context_.ledger.has_dispute()) look_for_loss(gone);
+      context_.matcher.exchange();  // What a rank has said before it went counts.
+      if (!context_.matcher.has_dispute()) look_for_loss(gone);
     }
     for (auto& [key, queue] : queues_) review(queue);
   } catch (const Error&) {        // NOLINT(bugprone-empty-catch): the job's state holds the cause.
@@ -152,7 +151,7 @@ void Watcher::sweep() {
   std::vector<Entry> added = std::exchange(added_, {});
   lock.unlock();
   for (Entry& entry : added) {
-    Queue& queue = queues_[entry.stream != 0 ? entry.stream : entry.call->notice.lane];
+    Queue& queue = queues_[entry.stream != 0 ? entry.stream : entry.call->notice.series];
     if (queue.entries.empty()) queue.moved = now;
     queue.entries.push_back(std::move(entry));
   }
@@ -169,15 +168,17 @@ void Watcher::look_for_loss(const std::vector<Departure>& gone) {
   const Instant now = Instant::clock::now();
   for (const Departure& each : gone) gone_since_.try_emplace(each.rank, now);
   const auto is_cut_off = [&](const Departure& peer) {
-    return !context_.ledger.has_said_farewell(peer.job_rank) &&
-           now - gone_since_.at(peer.job_rank) > patience_after_death;
+    return !context_.matcher.has_said_farewell(peer.job_rank) &&
+           now - gone_since_.at(peer.job_rank) > patience::after_a_death;
   };
   for (const auto& [key, queue] : queues_) {
     for (const Entry& entry : queue.entries) {
       const PendingCall& call = *entry.call;
       const auto failure = loss_in(call, gone, [&](const Departure& peer) {
-        if (call.is_from_any()) return now - gone_since_.at(peer.job_rank) > patience_after_death;
-        return std::ranges::count(context_.ledger.unheard(call), peer.rank) > 0 || is_cut_off(peer);
+        if (call.is_from_any())
+          return now - gone_since_.at(peer.job_rank) > patience::after_a_death;
+        return std::ranges::count(context_.matcher.unheard(call), peer.rank) > 0 ||
+               is_cut_off(peer);
       });
       if (!failure || (call.is_from_any() && failure->ranks.size() < call.peers().size())) continue;
       if (!entry.is_over()) conclude(context_.job, *failure).raise();

@@ -39,7 +39,7 @@ class Watcher {
     [[nodiscard]] bool is_over() const;
   };
 
-  /// Calls that finish in order: those that hold up one stream, or else those of one lane.
+  /// Calls that finish in order: those that hold up one stream, or else those of one series.
   struct Queue {
     std::deque<Entry> entries;
     Instant moved;  ///< When the first entry became the first.

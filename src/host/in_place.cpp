@@ -1,15 +1,12 @@
 #include "host/in_place.hpp"
 
 #include <cstring>
-#include <thread>
 
+#include "diagnosis/patience.hpp"
 #include "host/pieces.hpp"
 
 namespace instep::detail {
 namespace {
-
-/// A running peer ends its piece far sooner. One that takes this long has been stopped.
-constexpr std::chrono::milliseconds patience_for_writers{200};
 
 bool overlap(const ConstBuffer& one, const ConstBuffer& other) {
   return one.count != 0 && other.count != 0 && std::less()(one.data, other.data + other.bytes()) &&
@@ -124,11 +121,8 @@ void InPlace::all_reduce(const Call& call) {
 void InPlace::withdraw(const Call& call) {
   arena_.withdrawn().store(true);  // Sequentially consistent; see all_reduce().
   if (call.operation != Operation::all_reduce) return;
-  const auto deadline = std::chrono::steady_clock::now() + patience_for_writers;
-  while (has_writers()) {
-    const bool is_late = std::chrono::steady_clock::now() > deadline;
-    if (is_late && heap_->make_private(call.output.whole().data)) return;
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  while (!patience::await(patience::for_a_stop, [&] { return !has_writers(); })) {
+    if (heap_->make_private(call.output.whole().data)) return;
   }
 }
 

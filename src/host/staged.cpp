@@ -75,7 +75,7 @@ void Staged::finish(const Call& call, const CallDigest& digest, std::size_t long
   all_reduce_in_slices(call, digest, waiter);
 }
 
-/// Each round, senders stage a piece of every block and receivers take theirs straight from there.
+/// Each chunk, senders stage a piece of every block and receivers take theirs straight from there.
 void Staged::stream(const Call& call, const CallDigest& digest, std::size_t longest,
                     Waiter& waiter) {
   const Layout layout = layout_for(call, digest.longest);
@@ -83,22 +83,22 @@ void Staged::stream(const Call& call, const CallDigest& digest, std::size_t long
     return bytes == digest.longest ? layout : layout_for(call, bytes);
   };
   const bool swaps = layout_of(longest).in_lanes;
-  for (std::size_t round = 0;; ++round) {
+  for (std::size_t chunk = 0;; ++chunk) {
     if (swaps) stepper_.swap_lanes();
     bool more = false;
     for (int rank = 0; rank < me_.size; ++rank) {
       const std::size_t theirs = rank == me_.rank ? digest.longest : stepper_.longest_of(rank);
-      more = more || (round + 1) * layout_of(theirs).width < theirs;
+      more = more || (chunk + 1) * layout_of(theirs).width < theirs;
     }
     if (is_receiver(call, me_.rank) && reduces(call.operation)) {
-      for (int from = 0; auto& input : inputs_) input = staged(call, from++, layout, round);
+      for (int from = 0; auto& input : inputs_) input = staged(call, from++, layout, chunk);
       reduce_piece(kernels_, call, inputs_,
-                   part_of(call.output.whole(), round * layout.width, layout.width));
+                   part_of(call.output.whole(), chunk * layout.width, layout.width));
     } else if (is_receiver(call, me_.rank)) {
-      copy_out(call, round);
+      copy_out(call, chunk);
     }
     if (!more) return;
-    if (sends_to_others(call, me_)) stage(call, layout, round + 1);
+    if (sends_to_others(call, me_)) stage(call, layout, chunk + 1);
     stepper_.step(digest, waiter);
   }
 }
@@ -117,11 +117,11 @@ Staged::Layout Staged::layout_for(const Call& call, std::size_t longest) const {
   return {width, total, has_one_reader && total > sizeof(Signal::payload)};
 }
 
-void Staged::stage(const Call& call, Layout layout, std::size_t round) {
+void Staged::stage(const Call& call, Layout layout, std::size_t chunk) {
   const bool blocks = sends_blocks(call.operation);
   for (int to = 0; to < me_.size; ++to) {
     if (to == me_.rank) continue;
-    const auto piece = part_of(block_for(call, to, me_.size), round * layout.width, layout.width);
+    const auto piece = part_of(block_for(call, to, me_.size), chunk * layout.width, layout.width);
     std::byte* const place =
         layout.in_lanes ? stepper_.lane(to)
                         : stepper_.outbox(layout.total) +
@@ -135,26 +135,26 @@ void Staged::stage(const Call& call, Layout layout, std::size_t round) {
   }
 }
 
-/// Where this round's piece from `from` to this rank lies.
+/// Where this chunk's piece from `from` to this rank lies.
 const std::byte* Staged::staged(const Call& call, int from, Layout layout,
-                                std::size_t round) const {
+                                std::size_t chunk) const {
   if (from == me_.rank) {
-    return part_of(block_for(call, from, me_.size), round * layout.width, layout.width).data();
+    return part_of(block_for(call, from, me_.size), chunk * layout.width, layout.width).data();
   }
   if (layout.in_lanes) return stepper_.lane(from);
   return stepper_.inbox(from, layout.total) +
          (sends_blocks(call.operation) ? index_among_peers(from, me_.rank) * layout.width : 0);
 }
 
-void Staged::copy_out(const Call& call, std::size_t round) {
+void Staged::copy_out(const Call& call, std::size_t chunk) {
   // This rank's own piece goes first, while it is in the cache and before anything overwrites it.
   for (int turn = 0, from = me_.rank; turn < me_.size; ++turn, ++from) {
     if (from == me_.size) from = 0;
     if (!is_sender(call, from)) continue;
     const Buffer block = block_from(call, from, me_.size);
     const Layout layout = layout_for(call, stepper_.longest_of(from));
-    copy_piece(kernels_, staged(call, from, layout, round),
-               part_of(block, round * layout.width, layout.width),
+    copy_piece(kernels_, staged(call, from, layout, chunk),
+               part_of(block, chunk * layout.width, layout.width),
                output_bytes(call, block, me_.size));
   }
 }
@@ -165,36 +165,36 @@ std::size_t Staged::slice_width(std::size_t bytes) const {
                                             std::min(arena_.lane_bytes(), tuning::stage_bytes)));
 }
 
-/// Each round covers one slice for each rank.
-std::span<std::byte> Staged::slice(const Call& call, std::size_t width, std::size_t round,
+/// Each chunk covers one slice for each rank.
+std::span<std::byte> Staged::slice(const Call& call, std::size_t width, std::size_t chunk,
                                    int rank) const {
-  const std::size_t index = (round * inputs_.size()) + static_cast<std::size_t>(rank);
+  const std::size_t index = (chunk * inputs_.size()) + static_cast<std::size_t>(rank);
   return part_of(call.output.whole(), index * width, width);
 }
 
-void Staged::stage_slices(const Call& call, std::size_t width, std::size_t round) {
+void Staged::stage_slices(const Call& call, std::size_t width, std::size_t chunk) {
   for (int rank = 0; rank < me_.size; ++rank) {
-    if (rank != me_.rank) copy_bytes(slice(call, width, round, rank), stepper_.lane(rank));
+    if (rank != me_.rank) copy_bytes(slice(call, width, chunk, rank), stepper_.lane(rank));
   }
 }
 
-/// A step carries a round's slices to their reducers, and the results of the round before to all.
+/// A step carries a chunk's slices to their reducers, and the results of the chunk before to all.
 void Staged::all_reduce_in_slices(const Call& call, const CallDigest& digest, Waiter& waiter) {
   const std::size_t width = slice_width(digest.longest);
-  for (std::size_t round = 0; !slice(call, width, round, 0).empty(); ++round) {
+  for (std::size_t chunk = 0; !slice(call, width, chunk, 0).empty(); ++chunk) {
     stepper_.swap_lanes();
-    const auto mine = slice(call, width, round, me_.rank);
+    const auto mine = slice(call, width, chunk, me_.rank);
     for (int rank = 0; auto& input : inputs_) {
       input = rank == me_.rank ? mine.data() : stepper_.lane(rank);
       ++rank;
     }
     reduce_piece(kernels_, call, inputs_, mine);
     writer_.write(mine, stepper_.outbox(width));
-    stage_slices(call, width, round + 1);
+    stage_slices(call, width, chunk + 1);
     stepper_.step(digest, waiter);
     for (int rank = 0; rank < me_.size; ++rank) {
       if (rank == me_.rank) continue;
-      const auto finished = slice(call, width, round, rank);
+      const auto finished = slice(call, width, chunk, rank);
       copy_bytes({stepper_.inbox(rank, width), finished.size()}, finished.data());
     }
   }
@@ -204,9 +204,9 @@ void Staged::all_reduce_in_slices(const Call& call, const CallDigest& digest, Wa
 void Staged::all_reduce_in_halves(const Call& call, const CallDigest& digest, Waiter& waiter) {
   const std::size_t width = slice_width(digest.longest);
   const int peer = 1 - me_.rank;
-  for (std::size_t round = 0;; ++round) {
+  for (std::size_t chunk = 0;; ++chunk) {
     stepper_.swap_lanes();
-    const auto mine = slice(call, width, round, me_.rank);
+    const auto mine = slice(call, width, chunk, me_.rank);
     std::byte* lane = stepper_.lane(peer);
     inputs_[static_cast<std::size_t>(me_.rank)] = mine.data();
     inputs_[static_cast<std::size_t>(peer)] = lane;
@@ -215,11 +215,11 @@ void Staged::all_reduce_in_halves(const Call& call, const CallDigest& digest, Wa
 
     stepper_.swap_lanes();
     lane = stepper_.lane(peer);
-    const auto finished = slice(call, width, round, peer);
-    const auto next = slice(call, width, round + 1, peer);  // Never the longer of the two.
+    const auto finished = slice(call, width, chunk, peer);
+    const auto next = slice(call, width, chunk + 1, peer);  // Never the longer of the two.
     if (!next.empty()) kernels_.refill(lane, finished.data(), next.data(), next.size());
     copy_bytes({lane + next.size(), finished.size() - next.size()}, finished.data() + next.size());
-    if (slice(call, width, round + 1, 0).empty()) return;
+    if (slice(call, width, chunk + 1, 0).empty()) return;
     stepper_.step(digest, waiter);
   }
 }

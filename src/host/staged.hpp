@@ -27,15 +27,15 @@ class Staged {
 
   void stream(const Call& call, const CallDigest& digest, std::size_t longest, Waiter& waiter);
   [[nodiscard]] Layout layout_for(const Call& call, std::size_t longest) const;
-  void stage(const Call& call, Layout layout, std::size_t round);
+  void stage(const Call& call, Layout layout, std::size_t chunk);
   [[nodiscard]] const std::byte* staged(const Call& call, int from, Layout layout,
-                                        std::size_t round) const;
-  void copy_out(const Call& call, std::size_t round);
+                                        std::size_t chunk) const;
+  void copy_out(const Call& call, std::size_t chunk);
 
   [[nodiscard]] std::size_t slice_width(std::size_t bytes) const;
-  [[nodiscard]] std::span<std::byte> slice(const Call& call, std::size_t width, std::size_t round,
+  [[nodiscard]] std::span<std::byte> slice(const Call& call, std::size_t width, std::size_t chunk,
                                            int rank) const;
-  void stage_slices(const Call& call, std::size_t width, std::size_t round);
+  void stage_slices(const Call& call, std::size_t width, std::size_t chunk);
   void all_reduce_in_slices(const Call& call, const CallDigest& digest, Waiter& waiter);
   void all_reduce_in_halves(const Call& call, const CallDigest& digest, Waiter& waiter);
 

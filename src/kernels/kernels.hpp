@@ -29,7 +29,7 @@ struct Kernels {
   void (*narrow)(std::byte* output, const float* input, std::size_t count, DType dtype);
   /// For an output too large for the cache: it is written without first being read.
   void (*copy_past_cache)(std::byte* output, const std::byte* input, std::size_t bytes);
-  /// Empties `lane` into `output` and fills it from `input`, in one pass.
+  /// Empties `lane` into `output` and fills it from `input`, in one sweep.
   void (*refill)(std::byte* lane, std::byte* output, const std::byte* input, std::size_t bytes);
 };
 

@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "diagnosis/patience.hpp"
 #include "monitor/process_state.hpp"
 
 namespace instep::detail {
@@ -21,12 +22,11 @@ Detached::Detached(std::function<void(const std::stop_token&)> work)
       }) {}
 
 Detached::~Detached() {
-  constexpr std::chrono::milliseconds patience{250};
   thread_.request_stop();
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+  const auto deadline = std::chrono::steady_clock::now() + patience::for_a_stop;
   for (auto ticket = bell().arm(); !done() && std::chrono::steady_clock::now() < deadline;
        ticket = bell().arm()) {
-    bell().sleep(ticket, patience);
+    bell().sleep(ticket, patience::for_a_stop);
   }
   if (!done()) thread_.detach();
 }

@@ -2,15 +2,13 @@
 
 #include <algorithm>
 #include <numeric>
-#include <thread>
 
 #include "call/wire.hpp"
+#include "diagnosis/patience.hpp"
 #include "monitor/process_state.hpp"
 
 namespace instep::detail {
 namespace {
-
-constexpr std::chrono::milliseconds patience_for_answers{300};
 
 /// Keeps both ends: a traceback says the most in its last lines.
 std::string shortened(const std::string& text, std::size_t most) {
@@ -43,13 +41,10 @@ Identity GroupState::identity(int rank) const {
 void GroupState::await_answers(const Ranks& ranks) {
   if (remote_ == nullptr) return;
   remote_->inquire(true);
-  const auto deadline = std::chrono::steady_clock::now() + patience_for_answers;
-  for (const int rank : ranks) {
-    while (local_rank_of(rank) < 0 && !remote_->state(rank).answered && !remote_->departure(rank) &&
-           std::chrono::steady_clock::now() < deadline) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
-  }
+  const auto has_answered = [&](int rank) {
+    return local_rank_of(rank) >= 0 || remote_->state(rank).answered || remote_->departure(rank);
+  };
+  patience::await(patience::for_word, [&] { return std::ranges::all_of(ranks, has_answered); });
 }
 
 std::vector<PeerState> GroupState::states(const Ranks& ranks) {

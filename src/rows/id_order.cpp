@@ -44,7 +44,7 @@ struct Range {
 };
 
 /// A radix sort that moves no indices: ids are split by their top bits, each bucket is replaced by
-/// its places, and repeating the split reads those back. So every pass streams or stays in cache.
+/// its places, and repeating the split reads those back. So every sweep streams or stays in cache.
 class Placer {
  public:
   std::int64_t next_place = 0;

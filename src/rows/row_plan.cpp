@@ -12,11 +12,11 @@
 namespace instep::detail {
 namespace {
 
-/// What all ranks together move in a round. It stays in the cache on one host, while between hosts
-/// a round's latency matters more.
-constexpr std::size_t round_bytes_on_host = std::size_t{512} << 10U;
-constexpr std::size_t round_bytes_across_hosts = std::size_t{8} << 20U;
-constexpr std::size_t least_round_bytes_per_rank = std::size_t{32} << 10U;
+/// What all ranks together move in a chunk. It stays in the cache on one host, while between hosts
+/// a chunk's latency matters more.
+constexpr std::size_t chunk_bytes_on_host = std::size_t{512} << 10U;
+constexpr std::size_t chunk_bytes_across_hosts = std::size_t{8} << 20U;
+constexpr std::size_t least_chunk_bytes_per_rank = std::size_t{32} << 10U;
 constexpr std::size_t prefetch_distance = 48;
 
 /// Calls `copy(offset in the block, offset in the whole, bytes)` for each row that has a place.
@@ -42,9 +42,9 @@ void copy_rows(std::span<const std::int64_t> places, const std::byte* whole, std
 
 }  // namespace
 
-struct RowPlan::Round {
+struct RowPlan::Chunk {
   Slice own;  ///< In elements of this rank's rows.
-  /// On a receiver, room for each rank's rows of this round, and their places.
+  /// On a receiver, room for each rank's rows of this chunk, and their places.
   std::vector<Buffer> blocks;
   std::vector<std::span<const std::int64_t>> places;
 };
@@ -152,12 +152,12 @@ void RowPlan::split(const std::vector<ConstBuffer>& blocks, Buffer own) {
 }
 
 template <class Step>
-void RowPlan::in_rounds(DType dtype, std::size_t width, Step step) {
+void RowPlan::in_chunks(DType dtype, std::size_t width, Step step) {
   if (width == 0) return;
   const bool one_host = Access::core(group_).parts().hosts.size() == 1;
   const std::size_t bytes_per_rank =
-      std::max((one_host ? round_bytes_on_host : round_bytes_across_hosts) / shares_.size(),
-               least_round_bytes_per_rank);
+      std::max((one_host ? chunk_bytes_on_host : chunk_bytes_across_hosts) / shares_.size(),
+               least_chunk_bytes_per_rank);
   const std::size_t row_bytes = width * size_of(dtype);
   const std::size_t stride = std::max<std::size_t>(bytes_per_rank / row_bytes, 1);
   std::size_t longest = 0;
@@ -179,13 +179,13 @@ void RowPlan::in_rounds(DType dtype, std::size_t width, Step step) {
       return Slice{first, std::min(stride, share.count - first)};
     };
     const Slice own = part_of(own_share());
-    Round round{.own = {own.first * width, own.count * width}, .blocks = {}, .places = {}};
+    Chunk chunk{.own = {own.first * width, own.count * width}, .blocks = {}, .places = {}};
     for (std::size_t rank = 0, used = 0; receives() && rank < shares_.size(); ++rank) {
       const auto [first, count] = part_of(shares_[rank]);
-      round.blocks.push_back(stage.slice(std::exchange(used, used + count) * width, count * width));
-      round.places.emplace_back(places_.span().subspan(shares_[rank].first + first, count));
+      chunk.blocks.push_back(stage.slice(std::exchange(used, used + count) * width, count * width));
+      chunk.places.emplace_back(places_.span().subspan(shares_[rank].first + first, count));
     }
-    step(round, row_bytes);
+    step(chunk, row_bytes);
   }
 }
 
@@ -193,12 +193,12 @@ void RowPlan::gather(ConstBuffer own, Buffer whole, std::size_t width) {
   check_sizes(own, whole, width);
   os::prefer_huge_pages({whole.data, whole.bytes()});
   if (!by_id_) return join(own.slice(0, own.count), by_rank(whole, width));
-  in_rounds(own.dtype, width, [&](const Round& round, std::size_t row_bytes) {
-    join(own.slice(round.own.first, round.own.count), round.blocks);
-    for (std::size_t rank = 0; rank < round.blocks.size(); ++rank) {
+  in_chunks(own.dtype, width, [&](const Chunk& chunk, std::size_t row_bytes) {
+    join(own.slice(chunk.own.first, chunk.own.count), chunk.blocks);
+    for (std::size_t rank = 0; rank < chunk.blocks.size(); ++rank) {
       copy_rows(
-          round.places[rank], whole.data, row_bytes,
-          [block = round.blocks[rank].data, all = whole.data](auto row, auto place, auto bytes) {
+          chunk.places[rank], whole.data, row_bytes,
+          [block = chunk.blocks[rank].data, all = whole.data](auto row, auto place, auto bytes) {
             std::memcpy(all + place, block + row, bytes);
           });
     }
@@ -208,16 +208,16 @@ void RowPlan::gather(ConstBuffer own, Buffer whole, std::size_t width) {
 void RowPlan::pass_back(ConstBuffer whole, Buffer own, std::size_t width) {
   check_sizes(own, whole, width);
   if (!by_id_) return split(by_rank(whole, width), own.slice(0, own.count));
-  in_rounds(own.dtype, width, [&](const Round& round, std::size_t row_bytes) {
-    for (std::size_t rank = 0; rank < round.blocks.size(); ++rank) {
-      std::fill_n(round.blocks[rank].data, round.blocks[rank].bytes(), std::byte{0});
+  in_chunks(own.dtype, width, [&](const Chunk& chunk, std::size_t row_bytes) {
+    for (std::size_t rank = 0; rank < chunk.blocks.size(); ++rank) {
+      std::fill_n(chunk.blocks[rank].data, chunk.blocks[rank].bytes(), std::byte{0});
       copy_rows(
-          round.places[rank], whole.data, row_bytes,
-          [block = round.blocks[rank].data, all = whole.data](auto row, auto place, auto bytes) {
+          chunk.places[rank], whole.data, row_bytes,
+          [block = chunk.blocks[rank].data, all = whole.data](auto row, auto place, auto bytes) {
             std::memcpy(block + row, all + place, bytes);
           });
     }
-    split({round.blocks.begin(), round.blocks.end()}, own.slice(round.own.first, round.own.count));
+    split({chunk.blocks.begin(), chunk.blocks.end()}, own.slice(chunk.own.first, chunk.own.count));
   });
 }
 

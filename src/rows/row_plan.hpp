@@ -45,7 +45,7 @@ class RowPlan {
     std::size_t first;
     std::size_t count;
   };
-  struct Round;
+  struct Chunk;
 
   [[nodiscard]] bool receives() const { return !root_ || *root_ == group_.rank(); }
   [[nodiscard]] const Slice& own_share() const;
@@ -58,7 +58,7 @@ class RowPlan {
   void join(ConstBuffer own, const std::vector<Buffer>& blocks);
   void split(const std::vector<ConstBuffer>& blocks, Buffer own);
   template <class Step>
-  void in_rounds(DType dtype, std::size_t width, Step step);
+  void in_chunks(DType dtype, std::size_t width, Step step);
 
   Group group_;
   std::optional<int> root_;

@@ -1,4 +1,4 @@
-// The best of one rank's scores, in a single pass and with memory for twice as many.
+// The best of one rank's scores, in a single sweep and with memory for twice as many.
 #pragma once
 
 #include <cstdint>

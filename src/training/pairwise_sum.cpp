@@ -80,13 +80,13 @@ void PairwiseSum::finish(Group& group, std::span<const Buffer> own, Buffer scrat
                                   : scratch.slice(slices.size() * length, length));
     }
   }
-  for (std::size_t round = 0; round < std::ranges::max(part_counts_); ++round) {
+  for (std::size_t nth = 0; nth < std::ranges::max(part_counts_); ++nth) {
     std::vector<ConstBuffer> sent(ranks, output.slice(0, 0));
     std::vector<Buffer> received(ranks, output.slice(0, 0));
     for (std::size_t rank = 0, first = 0; rank < ranks; first += part_counts_[rank++]) {
       if (rank == me) continue;
-      if (round < own.size()) sent[rank] = own[round].slice(rank * length, length);
-      if (round < part_counts_[rank]) received[rank] = slices[first + round];
+      if (nth < own.size()) sent[rank] = own[nth].slice(rank * length, length);
+      if (nth < part_counts_[rank]) received[rank] = slices[first + nth];
     }
     group.all_to_all(std::move(sent), std::move(received), options);
   }

@@ -84,8 +84,8 @@ TEST(Counter, KeepsItsValueWhileOthersComeAndGo) {
     constexpr int queues = 70;
     run_ranks(dealt(3, hosts), [&](Group& group) {
       detail::Counter lasting(group, 0, {});
-      for (int round = 0; round < queues; ++round) {
-        detail::WorkQueue queue(group, std::ssize(taken), round % group.size(), {});
+      for (int nth = 0; nth < queues; ++nth) {
+        detail::WorkQueue queue(group, std::ssize(taken), nth % group.size(), {});
         while (const auto item = queue.next()) ++taken[static_cast<std::size_t>(*item)];
         lasting.add(1);
       }

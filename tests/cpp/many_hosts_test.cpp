@@ -97,7 +97,7 @@ TEST_P(ManyHosts, OnlyRankZeroReadsEveryRanksKeyInJoining) {
   std::cout << "store operations: " << operations.load(std::memory_order_relaxed) << "\n";
 }
 
-TEST_P(ManyHosts, SumsTakeLogarithmicRoundsAndConnections) {
+TEST_P(ManyHosts, SumsTakeLogarithmicHopsAndConnections) {
   std::mutex mutex;
   std::map<std::string, std::uint64_t> most;
   run_ranks(dealt(hosts, hosts), [&](Group& group) {
@@ -105,22 +105,22 @@ TEST_P(ManyHosts, SumsTakeLogarithmicRoundsAndConnections) {
       const std::scoped_lock lock(mutex);
       most[what] = std::max(most[what], count);
     };
-    const auto count_rounds = [&](const std::string& what, const auto& call) {
-      const std::uint64_t before = channel_of(group)->traffic().frames_sent[Topic::round];
+    const auto count_hops = [&](const std::string& what, const auto& call) {
+      const std::uint64_t before = channel_of(group)->traffic().frames_sent[Topic::hop];
       call();
-      note(what, channel_of(group)->traffic().frames_sent[Topic::round] - before);
+      note(what, channel_of(group)->traffic().frames_sent[Topic::hop] - before);
     };
-    count_rounds("barrier", [&] { group.barrier(); });
+    count_hops("barrier", [&] { group.barrier(); });
     for (const auto& [what, count] : {std::pair("small sum", 3), {"large sum", 20'000}}) {
       std::vector data(static_cast<std::size_t>(count), group.rank());
-      count_rounds(what, [&] { group.all_reduce(std::span(data), Op::sum); });
+      count_hops(what, [&] { group.all_reduce(std::span(data), Op::sum); });
       EXPECT_THAT(data, Each(hosts * (hosts - 1) / 2));
     }
     const float own = 1.0F / static_cast<float>(group.rank() + 1);
     std::vector<float> sums(static_cast<std::size_t>(hosts));
     float sum = own;
     group.all_reduce(std::span(&sum, 1), Op::sum);
-    count_rounds("small gather", [&] { group.all_gather(std::span(&sum, 1), std::span(sums)); });
+    count_hops("small gather", [&] { group.all_gather(std::span(&sum, 1), std::span(sums)); });
     EXPECT_THAT(sums, Each(sum));
     note("connections", channel_of(group)->traffic().connections);
     group.barrier();  // So that nobody counts while the others leave.

@@ -164,7 +164,7 @@ auto one_of(std::mt19937_64& random, const Options& options) {
   return options[random() % options.size()];
 }
 
-void pass_round(Group& group, std::size_t bytes, std::uint64_t seed) {
+void send_around(Group& group, std::size_t bytes, std::uint64_t seed) {
   const auto message = [&](int from) {
     std::vector<std::uint8_t> values(bytes);
     for (auto next = seed + static_cast<std::uint64_t>(from); auto& value : values) {
@@ -237,7 +237,7 @@ void run_random_program(Group& world, std::uint64_t seed, std::int64_t calls,
     std::optional<Group>& group = groups[shared() % groups.size()];
     const bool is_message = shared() % 8 == 0;
     if (own() % 64 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 2000));
-    if (group && is_message) pass_round(*group, recipe.bytes, recipe.seed);
+    if (group && is_message) send_around(*group, recipe.bytes, recipe.seed);
     if (group && !is_message) open.push_back(Trial::start(*group, recipe));
     for (; open.size() > (call + 1 == calls ? 0 : own() % 6); open.pop_front())
       open.front()->check();

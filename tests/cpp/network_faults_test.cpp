@@ -20,7 +20,7 @@ using Stage = MemoryNetwork::Stage;
 using Data = std::vector<int>;
 
 constexpr std::size_t chunk_bytes = 32'768;
-/// Five chunks: more rounds than are in flight.
+/// Five chunks: more than are in flight.
 constexpr std::size_t count = 5 * chunk_bytes / sizeof(int);
 /// Longer than any wait that ends by itself, so that a hang shows as a TimeoutError.
 constexpr Timeout hang = 15s;

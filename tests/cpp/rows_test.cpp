@@ -73,7 +73,7 @@ TEST(Rows, ComeInRankOrderOrById) {
   }
 }
 
-TEST(Rows, MayBeStructsAndTakeManyRounds) {
+TEST(Rows, MayBeStructsAndTakeManyChunks) {
   struct Record {
     std::int64_t id;
     std::array<char, 56> text;

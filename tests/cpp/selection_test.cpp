@@ -33,8 +33,8 @@ Rows random_rows(std::size_t count, std::size_t width, std::uint64_t seed, int l
 }
 
 /// One rank's rows, in falling order of id. Of three ranks or more, the last has none.
-struct Share {
-  Share(const Group& group, const Rows& rows) : width(rows.at(0).size()) {
+struct OwnRows {
+  OwnRows(const Group& group, const Rows& rows) : width(rows.at(0).size()) {
     const int holders = group.size() < 3 ? group.size() : group.size() - 1;
     for (std::int64_t id = std::ssize(rows) - 1; id >= 0; --id) {
       if (id % holders != group.rank()) continue;
@@ -96,8 +96,8 @@ TEST(SelectionCoreset, PicksWhatTheSerialAlgorithmPicksOnAnyRanks) {
       const Rows centres = random_rows(7, width, 2, levels);
       const Ids expected = serial_picks(rows, centres, 25, [](auto, auto, double d) { return d; });
       on_every_placement([&](Group& group) {
-        const Share mine(group, rows);
-        EXPECT_EQ(pick_coreset(group, mine.candidates(), Share(group, centres).values, 25, {}),
+        const OwnRows mine(group, rows);
+        EXPECT_EQ(pick_coreset(group, mine.candidates(), OwnRows(group, centres).values, 25, {}),
                   expected);
       });
     }
@@ -106,7 +106,7 @@ TEST(SelectionCoreset, PicksWhatTheSerialAlgorithmPicksOnAnyRanks) {
 
 TEST(SelectionCoreset, StartsAtTheLowestIdWithoutCentresAndStopsWhenNoneIsLeft) {
   on_every_placement([](Group& group) {
-    const Share mine(group, {{0}, {1}, {3e38F}, {1}, {-2e38F}});
+    const OwnRows mine(group, {{0}, {1}, {3e38F}, {1}, {-2e38F}});
     EXPECT_THAT(pick_coreset(group, mine.candidates(), {}, 9, {}), ElementsAre(0, 2, 4, 1, 3));
     EXPECT_THAT(detail::pick_coreset(group, {{}, {}, 1}, {}, 9, {}), IsEmpty());
   });
@@ -130,13 +130,14 @@ TEST(SelectionBadge, PicksWhatSeedingOnTheFormedGradientsPicksOnAnyRanks) {
         return nearest / -std::log(1 - draws.at_step(step).uniform(id));
       });
   on_every_placement([&](Group& group) {
-    EXPECT_EQ(pick_badge(group, Share(group, rows).candidates(), classes, 25, draws, {}), expected);
+    EXPECT_EQ(pick_badge(group, OwnRows(group, rows).candidates(), classes, 25, draws, {}),
+              expected);
   });
 }
 
 TEST(SelectionBadge, DrawsInProportionToTheSquaredDistance) {
   run_ranks(1, [](Group& group) {
-    const Share mine(group, {{1, 4}, {1, 3}, {1, 2}, {1, 1}, {1, 4}});
+    const OwnRows mine(group, {{1, 4}, {1, 3}, {1, 2}, {1, 1}, {1, 4}});
     constexpr std::uint64_t trials = 7000;
     std::array<int, 5> second{};
     for (std::uint64_t seed = 0; seed < trials; ++seed) {
@@ -152,7 +153,7 @@ TEST(SelectionBadge, DrawsInProportionToTheSquaredDistance) {
 
 TEST(SelectionBadge, PicksEqualSamplesOnceEach) {
   on_every_placement([](Group& group) {
-    const Share mine(group, Rows(4, {0.3F, 0.7F, 0.1F}));
+    const OwnRows mine(group, Rows(4, {0.3F, 0.7F, 0.1F}));
     EXPECT_THAT(pick_badge(group, mine.candidates(), 2, 9, {0, 0}, {}), ElementsAre(0, 1, 2, 3));
   });
 }

@@ -41,7 +41,7 @@ std::vector<pid_t> start_job(int ranks, bool small_pieces, Body body) {
     bool good = false;
     try {
       instep::detail::JoinRequest request{.position = {rank, ranks}};
-      // So that small calls too take many rounds, and use shared buffers in place.
+      // So that small calls too take many chunks, and use shared buffers in place.
       if (small_pieces) request.settings.chunk_bytes = 4096;
       Group group = instep::detail::join_by_name(name, request);
       group.barrier();

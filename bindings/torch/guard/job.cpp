@@ -62,7 +62,8 @@ void GuardedJob::add_group(const ProcessGroup& group, std::string name,
                         .ranks = ranks});
 }
 
-GuardedJob::Carrier GuardedJob::carrier_of(c10d::ProcessGroup& group, c10::DeviceType device) {
+GuardedJob::DeviceBackend GuardedJob::backend_of(c10d::ProcessGroup& group,
+                                                 c10::DeviceType device) {
   const auto backend = group.getBackend(device);
   const bool serves_cpu =
       std::ranges::count(group.getDeviceTypes(), at::kCPU, &c10::Device::type) > 0 &&
@@ -73,7 +74,7 @@ GuardedJob::Carrier GuardedJob::carrier_of(c10d::ProcessGroup& group, c10::Devic
 }
 
 /// At each call, since the program may change it. A backend need not have either method.
-void GuardedJob::Carrier::read_timeout() {
+void GuardedJob::DeviceBackend::read_timeout() {
   const auto alive = has_timeout ? backend.lock() : nullptr;
   if (!alive) return;
   try {
@@ -93,20 +94,20 @@ std::optional<Route> GuardedJob::route(c10d::ProcessGroup& group, c10::DeviceTyp
   const auto found = groups_.find(&group);
   if (found == groups_.end()) return std::nullopt;
   Known& known = found->second;
-  auto entry = known.carriers.find(device);
-  if (entry == known.carriers.end()) {
-    entry = known.carriers.emplace(device, carrier_of(group, device)).first;
+  auto entry = known.by_device.find(device);
+  if (entry == known.by_device.end()) {
+    entry = known.by_device.emplace(device, backend_of(group, device)).first;
   }
-  Carrier& carrier = entry->second;
-  if (carrier.is_own) return std::nullopt;
-  carrier.read_timeout();
-  const bool is_extended = !carrier.on_host && carrier.timeout != no_timeout;
+  DeviceBackend& device_backend = entry->second;
+  if (device_backend.is_own) return std::nullopt;
+  device_backend.read_timeout();
+  const bool is_extended = !device_backend.on_host && device_backend.timeout != no_timeout;
   return Route{.group = known.guarded,
                .ranks = known.ranks,
-               .on_host = carrier.on_host,
-               .is_first = is_collective && !std::exchange(carrier.has_connected, true),
-               .timeout = carrier.timeout + (is_extended ? extension_ : Timeout()),
-               .batch = carrier.on_host ? nullptr : known.batch};
+               .on_host = device_backend.on_host,
+               .is_first = is_collective && !std::exchange(device_backend.has_connected, true),
+               .timeout = device_backend.timeout + (is_extended ? extension_ : Timeout()),
+               .batch = device_backend.on_host ? nullptr : known.batch};
 }
 
 void GuardedJob::extend_timeouts(Timeout extension) {
@@ -125,9 +126,9 @@ void GuardedJob::abort_backends() {
   std::set<c10d::Backend*> backends;
   std::unique_lock lock(mutex_);
   for (const auto& [address, known] : groups_) {
-    for (const auto& [device, carrier] : known.carriers) {
+    for (const auto& [device, device_backend] : known.by_device) {
       // Never destroyed, since Gloo's destructor would wait for the call that cannot finish.
-      if (!carrier.is_own) backends.insert(carrier.backend.lock().release());
+      if (!device_backend.is_own) backends.insert(device_backend.backend.lock().release());
     }
   }
   lock.unlock();

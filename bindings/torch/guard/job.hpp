@@ -44,7 +44,7 @@ class GuardedJob {
 
  private:
   /// A backend, in one group.
-  struct Carrier {
+  struct DeviceBackend {
     c10::weak_intrusive_ptr<c10d::Backend> backend;
     bool is_own;
     bool on_host;
@@ -60,11 +60,11 @@ class GuardedJob {
     c10::weak_intrusive_ptr<c10d::ProcessGroup> group;  // Keeps its address from being reused.
     std::shared_ptr<detail::GuardedGroup> guarded;
     int ranks;
-    std::map<c10::DeviceType, Carrier> carriers = {};
+    std::map<c10::DeviceType, DeviceBackend> by_device = {};
     std::shared_ptr<Batch> batch = nullptr;
   };
 
-  static Carrier carrier_of(c10d::ProcessGroup& group, c10::DeviceType device);
+  static DeviceBackend backend_of(c10d::ProcessGroup& group, c10::DeviceType device);
   void abort_backends();
 
   std::mutex mutex_;

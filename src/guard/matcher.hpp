@@ -9,11 +9,11 @@
 namespace instep::detail {
 
 /// Safe on any thread, and never waits.
-class Ledger {
+class Matcher {
  public:
   using Ticket = Guard::Ticket;
 
-  Ledger(GroupState& job, Engine& engine);
+  Matcher(GroupState& job, Engine& engine);
 
   /// Sends the call's notices, and then reads those from this host. A ring's bell has a full fence,
   /// so of two ranks there that disagree, at least one has a dispute on return.
@@ -42,16 +42,16 @@ class Ledger {
   /// Of the calls that a device receives data in, and that are not yet agreed.
   Ticket first_holding_up(std::uint64_t stream);
   /// Of the same calls, or else of those in which it only sends.
-  std::vector<std::pair<Ticket, std::shared_ptr<Tracker>>> first_of_each_lane(bool receives);
+  std::vector<std::pair<Ticket, std::shared_ptr<Tracker>>> first_of_each_series(bool receives);
 
  private:
-  /// One call of a lane, until all have made it alike.
+  /// One call of a series, until all have made it alike.
   struct Row {
     Ticket own;
     std::vector<Notice> early;  ///< Those that came before `own`.
   };
 
-  struct Lane {
+  struct Series {
     std::deque<Row> rows;
     std::uint64_t settled = 0;  ///< The number of calls before the first row.
     std::uint64_t made = 0;
@@ -78,15 +78,15 @@ class Ledger {
   void receive(int job_rank);
   void take(const Notice& notice);
   void compare(const Ticket& call, const Notice& theirs, std::uint64_t number);
-  void settle(std::uint64_t key, Lane& lane);
+  void settle(std::uint64_t key, Series& series);
   void agree(PendingCall& call);
-  void stop_checking(Lane& lane);
+  void stop_checking(Series& series);
   void open_from_any(PendingCall& call);
 
   ProcessState& process_state_;
   std::mutex mutex_;
   std::vector<Peer> peers_;
-  std::unordered_map<std::uint64_t, Lane> lanes_;
+  std::unordered_map<std::uint64_t, Series> series_;
   std::uint64_t positions_ = 0;
   std::optional<Dispute> dispute_;
   std::atomic<bool> has_unsent_{false};

@@ -11,10 +11,9 @@ namespace instep::detail {
 /// on to all of them whatever is new to it. So news takes at most log2(n) hops, and no few ranks
 /// that are lost or stopped can hold it up. As ranks go, the nearest that are left on either side
 /// become neighbours too, which keeps the living connected and finds every rank that has gone.
-class Gossip final : public Remote {
+class Relay final : public Remote {
  public:
-  Gossip(GroupState& group_state, Inbox& inbox, std::vector<Contact> contacts,
-         Seconds host_timeout);
+  Relay(GroupState& group_state, Inbox& inbox, std::vector<Contact> contacts, Seconds host_timeout);
 
   /// Opens the connections by which they are watched.
   void greet_neighbours();
@@ -41,14 +40,14 @@ class Gossip final : public Remote {
   void on_frame_from(int rank);
   void on_news(int rank, const News& news);
   void on_closed(int rank);
-  void on_loss(std::uint64_t station, const std::string& how);
+  void on_loss(std::uint64_t process_id, const std::string& how);
   void on_alarm();
 
  private:
   struct Peer {
-    std::optional<Standing> answer;
+    std::optional<RankStatus> answer;
     std::optional<MismatchedCall> mismatched;
-    std::optional<Parting> parting;
+    std::optional<DepartureNews> departure;
     Instant gone_from = Instant::max();  ///< When all that it has sent here counts as read.
     bool is_gone = false;
     bool owes_goodbye = false;
@@ -66,8 +65,8 @@ class Gossip final : public Remote {
   // These need the lock.
   void post(int rank, Topic topic, std::string_view body, std::string_view tail = {});
   void take(const Failure& failure);
-  void take(const Parting& parting, Instant::duration delay);
-  void take(const Standing& answer);
+  void take(const DepartureNews& departure, Instant::duration delay);
+  void take(const RankStatus& answer);
   void answer(std::uint64_t inquiry);
   void settle_departures();
   void close_the_ring();
@@ -85,7 +84,7 @@ class Gossip final : public Remote {
   mutable std::mutex mutex_;
   std::vector<Peer> peers_;
   std::set<int> neighbours_;
-  std::set<int> parting_;  // Those whose going is known, settled or not.
+  std::set<int> departed_;  // Those whose going is known, settled or not.
   std::vector<Failure> failures_;
   News unspread_;
   Instant spread_at_;
