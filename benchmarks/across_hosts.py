@@ -1,4 +1,11 @@
-"""All-reduce between two network namespaces, on instep and on flat Gloo. Takes root."""
+"""All-reduce between two network namespaces, on instep and on flat Gloo. Takes root.
+
+    python benchmarks/across_hosts.py [--rate none]
+
+A veth pair joins the two, limited to 1 Gbit/s unless the rate is "none". The bytes are those on the
+link, both ways together. Without a limit, few cores are the bottleneck and no copy can overlap the
+link, so take the median of three runs.
+"""
 
 import argparse
 import os

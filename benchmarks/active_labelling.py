@@ -1,6 +1,13 @@
 """How Loop's own time grows, how long the worst sheets take, and how soon the page answers a key.
 
-python benchmarks/active_labelling.py [loop] [sheets] [page]
+    python benchmarks/active_labelling.py [loop] [sheets] [page]
+
+All run in one process.
+
+- loop: random picks from 100,000 samples, and an oracle that answers at once; medians of three.
+- sheets: hostile sheets of up to the largest size for a query of 10,000, and large clean ones.
+- page: headless Chromium, with 10,000 images in a query and the job watching the sheet. It times
+  300 keys, each until the frame that has the confirmation and the next image.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Time and memory of one coreset query on 2 ranks, beside greedy k-centre in one torch process.
 
-python benchmarks/active_selection.py
+    python benchmarks/active_selection.py
+
+The query picks 1,000 samples after 100 labels, from embeddings of 128 numbers that are normal, or
+lie in 500 clusters.
 """
 
 import argparse

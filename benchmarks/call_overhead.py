@@ -1,6 +1,9 @@
 """dist.all_reduce of 4 bytes on 2 ranks: instep against a C++ backend that does nothing.
 
+    python benchmarks/call_overhead.py
+
 Both are timed in a loop, and one call at a time between other work, as `instep bench` times them.
+Take the median of three runs.
 """
 
 import subprocess

@@ -2,7 +2,9 @@
 
     torchrun --nproc-per-node 2 benchmarks/fedavg_reproduction.py --checkpoint fedavg
 
-That baseline reports a best accuracy of 88.09 ± 0.29%. A stopped run resumes from its checkpoint.
+The setting is Dirichlet 0.5, 10 clients, 50 rounds of 10 epochs, and a network with two
+convolutions. As in that baseline, the best test accuracy of any round counts. A stopped run resumes
+from its checkpoint.
 """
 
 import argparse

@@ -1,9 +1,15 @@
 """FedAvg with 1,000 clients, 10 a round: instep, a serial loop, Flower and pfl.
 
-    python benchmarks/federated_speed.py [--flower PYTHON_WITH_FLWR_SIMULATION] [--pfl]
+    python benchmarks/federated_speed.py [--epochs N] [--flower PYTHON_WITH_FLWR_SIMULATION]
+    python benchmarks/federated_speed.py --epochs 1 --pfl --repeats 7
 
-For --pfl, `pip install --ignore-requires-python pfl==0.6.0` beside instep.
-Each process has one thread. Start-up and loading the data are not timed for any of them.
+The job is 100 rounds of a logistic regression on Fashion-MNIST. instep has 2 ranks, and each
+process one thread. Start-up and loading the data are not timed for any of them.
+
+instep, the serial loop and Flower run the same `train`. Flower runs once, after the others, on Ray.
+pfl uses its own training loop, in turns with instep on the same ranks. With privacy both clip to
+0.3 and add noise of 0.1 times that; instep draws 10 clients on average, and pfl exactly 10. For
+--pfl, `pip install --ignore-requires-python pfl==0.6.0` beside instep.
 """
 
 import argparse

@@ -1,4 +1,10 @@
-"""How much global_step adds to a rank's peak resident memory, at 10 and 100 batches a rank."""
+"""How much global_step adds to a rank's peak resident memory, at 10 and 100 batches a rank.
+
+    python benchmarks/global_step_memory.py
+
+It takes one step on 2 ranks, in batches of 4,096 rows with about 20 MiB of activations each. The
+figure is the growth of VmHWM, which depends on the allocator; the manual's are from glibc 2.36.
+"""
 
 from pathlib import Path
 

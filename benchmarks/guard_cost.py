@@ -1,7 +1,11 @@
 """What the guard adds to a call and to a DDP step.
 
+    python benchmarks/guard_cost.py [--ranks 1] [--hosts 2] [--cuda]
+
 Two jobs, one with INSTEP_GUARD=1 and one without, take short turns, so both meet the same noise.
-Calls go to a stand-in device whose backend does nothing, or with --cuda to NCCL. DDP runs on Gloo.
+Calls go to a stand-in device whose backend does nothing, or with --cuda to NCCL. DDP runs on Gloo,
+and its figure moves by up to 2 points from run to run, so take the median of three. Across hosts,
+the threads that carry the guard's packets share the ranks' cores.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """A step of Steps beside DDP's with the same micro-batches, and Loader beside torch's DataLoader.
 
-python benchmarks/steps_cost.py [--data FASHION_MNIST_FOLDER]
+    python benchmarks/steps_cost.py [--data FASHION_MNIST_FOLDER]
+
+A step trains with Adam on 2 ranks of one thread, loading included. Micro-batches have 32 samples,
+and DDP runs all but a rank's last under `no_sync`. The loaders make a shuffled pass over tensors in
+memory, which draw no random numbers.
 """
 
 import argparse

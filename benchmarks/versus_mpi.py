@@ -1,7 +1,20 @@
 """Runs the C++ comparison with an MPI, prints its tables and draws its plot.
 
-`make bench-mpi` builds the program and runs this, with Open MPI's mpirun on the PATH.
-`make bench-intel-mpi` does the same for Intel MPI, which it installs.
+    make bench-mpi ARGS="--runs 10"                  # with Open MPI's mpirun on the PATH
+    make bench-intel-mpi ARGS="--runs 8 --ranks 2"   # installs Intel MPI
+
+Open MPI runs the `ob1` messaging layer, the `sm` transport with `cma` single copies, and the
+`tuned` collectives. With more ranks than cores it is told so, yields when idle, and runs once.
+Intel MPI runs with I_MPI_FABRICS=shm, and may do better on Intel's processors than on AMD's.
+
+The input is rewritten before each call. All ranks start at one instant of the host's clock, and a
+call lasts until the slowest has finished; reading the clock adds about 0.08 µs to every time. A
+size is a rank's whole buffer of float32, aligned to a cache line.
+
+A virtual machine's host may move its cores, which changes times and ratios severalfold. On an EPYC
+a flag passes between two cores in about 45 ns while they share a cache, and in 160 ns or more while
+they do not. So the flag is timed before and after each turn. A turn is near if both times are below
+130 ns, far if neither is, and otherwise left out.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """predict_windows beside MONAI's sliding_window_inference, on an MRI volume and a small U-Net.
 
-python benchmarks/windows_speed.py [--scan FILE.nii.gz] [--turns N]
+    python benchmarks/windows_speed.py [--scan FILE.nii.gz] [--turns N]
+
+The default scan is a head of 181 x 217 x 181 voxels from Debian's mricron-data. The U-Net has 8, 16
+and 32 channels, and the overlap is 0.25. MONAI runs in one process, and every process has one
+thread. The model's own time moves by a tenth between runs, which is more than the two differ by on
+one rank, so the time outside the model is printed too.
 """
 
 import argparse

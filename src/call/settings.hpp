@@ -1,4 +1,4 @@
-// Every setting of the core. docs/settings.md describes them for users.
+// Every setting of the core. docs/run.md describes them for users.
 #pragma once
 
 #include <chrono>

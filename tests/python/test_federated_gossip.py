@@ -9,7 +9,7 @@ from federated_kit import Numbers
 from harness import die, launch, peak_memory, reset_peak_memory, run
 from instep import federated
 
-# What docs/federated-learning.md allows.
+# What docs/benchmarks.md allows.
 STEPS_TO_AGREE = {
     (2, "exponential"): 20,
     (4, "exponential"): 28,

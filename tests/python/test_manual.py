@@ -1,6 +1,8 @@
 """The programs that the README and the manual show, and the demo."""
 
+import contextlib
 import inspect
+import io
 import os
 import re
 import runpy
@@ -10,32 +12,57 @@ import pytest
 import instep
 from harness import ROOT, run, torchrun
 
-JOBS = [
-    "same-bits",
-    "prepare-data",
-    "gather-predictions",
-    "windows",
-    "rows",
-    "one-loss",
-    "active-learning",
-    "federated-learning",
-    "federated-clients",
-    "shared-buffers",
-]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MODULES = [instep, instep.active, instep.federated]
+# test_trainers.py runs the programs of docs/trainers.md.
+WORKFLOWS = ["train", "prepare-and-predict", "active-learning", "federated-learning"]
 
 
-@pytest.mark.parametrize("page", ["README", *(f"docs/{job}" for job in JOBS)])
-def test_the_opening_program_runs(page, tmp_path):
-    program = re.search(r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text(), re.DOTALL)[1]
-    assert "assert" in program, "it should check its own result"
-    (script := tmp_path / "program.py").write_text(program)
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def printed(program, ranks, folder):
+    """What each rank prints when it runs `program` as a script."""
+    (script := folder / "program.py").write_text(program)
 
     def job():
-        os.chdir(tmp_path)
-        runpy.run_path(str(script), run_name="__main__")
+        os.chdir(folder)
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(str(script), run_name="__main__")
+        return output.getvalue()
 
-    run(job, 2, backend=None)
+    return run(job, ranks, backend=None)
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in WORKFLOWS)])
+def test_whole_programs_check_their_own_results(page, tmp_path):
+    opening, *others = blocks(page, "python")
+    for program in [opening, *(each for each in others if "import instep" in each)]:
+        assert "assert" in program
+        printed(program, 2, tmp_path)
+
+
+def start_script(mark):
+    """One side of the first guide's diff: "-" for DDP's script, "+" for instep's."""
+    (diff,) = blocks("docs/start.md", "diff")
+    return "\n".join(line[1:] for line in diff.splitlines() if line[:1] in ("", " ", mark))
+
+
+def test_the_ddp_script_counts_a_sample_twice(tmp_path):
+    assert "of 1002 are right" in printed(start_script("-"), 2, tmp_path)[0]
+
+
+def test_the_ported_script_prints_the_same_on_any_ranks(tmp_path):
+    (line,) = {each for ranks in (1, 3) for each in printed(start_script("+"), ranks, tmp_path)}
+    assert int(re.fullmatch(r"(\d+) of 1001 are right\n", line)[1]) > 950
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    folders = "benchmarks|bindings|examples|include|python|src|tests"
+    paths = re.findall(rf"(?<![\w/.])(?:{folders})/[\w/.]*\w", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -49,10 +76,18 @@ def test_links_lead_somewhere(page):
 
 
 def public_objects():
-    for module in (instep, instep.active, instep.federated):
+    for module in MODULES:
         for name in module.__all__:
             if callable(found := getattr(module, name)):
                 yield pytest.param(found, id=f"{module.__name__}.{name}")
+
+
+@pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
+def test_the_reference_lists_every_public_name(module):
+    page = ROOT / f"docs/reference/{module.__name__.split('.')[-1]}.md"
+    listed = re.findall(r"^::: .*\.(\w+)$", page.read_text(), re.MULTILINE)
+    public = [getattr(module, name) for name in module.__all__]
+    assert {each.__name__ for each in public if callable(each)} <= set(listed)
 
 
 @pytest.mark.parametrize("found", list(public_objects()))
