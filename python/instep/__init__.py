@@ -5,7 +5,6 @@ import torch as _  # noqa: F401
 
 from instep import _former_names, active, federated
 from instep._cache.prepare import prepare
-from instep._comm.shared import shared_zeros
 from instep._job import backend as _backend
 from instep._job.init import init, rank, stragglers, world_size
 from instep._job.spawn import spawn
@@ -13,6 +12,7 @@ from instep._loading.loader import Loader
 from instep._loading.shard_sampler import ShardSampler
 from instep._ops.combine import combine
 from instep._ops.rows import all_gather_rows, gather_rows
+from instep._ops.shared import shared_zeros
 from instep._ops.top_k import top_k
 from instep._ops.values import all_gather, barrier, broadcast, gather, once, scatter
 from instep._predict.assemble import assemble

@@ -2,30 +2,44 @@
 
 import sys
 from types import ModuleType
+from typing import Any
 
 from instep._cache import entries, prepared
-from instep._loading import batches, loader, position, shard_sampler
+from instep._loading.loader import Loader
+from instep._loading.shard_sampler import ShardSampler
+from instep._train.steps import Steps
 
 
-class _Unused:
-    """In place of a part that a Loader now makes anew when it is unpickled."""
+class _Part:
+    """In place of a loader's private class. It reads like the dict that is stored today."""
 
+    def keys(self) -> Any:
+        return vars(self).keys()
 
-def _module(**members: type) -> ModuleType:
-    module = ModuleType(__name__)
-    vars(module).update(members)
-    return module
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
 
 
 def register() -> None:
-    former = {
-        "instep._loading._loader": _module(
-            Loader=loader.Loader, _Pass=position.Pass, _Batches=_Unused
-        ),
-        "instep._loading._sampler": shard_sampler,
-        "instep._loading._steps": _module(SamplerOrder=batches.SamplerOrder, Steps=_Unused),
-        "instep._preparing": _module(),
-        "instep._preparing._entries": entries,
-        "instep._preparing._prepared": prepared,
+    cache = {"Prepared": prepared.Prepared, "Summary": entries.Summary}
+    former: dict[str, dict[str, Any]] = {
+        "_loading._loader": {"Loader": Loader, "_Pass": _Part, "_Batches": _Part},
+        "_loading._sampler": {"ShardSampler": ShardSampler},
+        "_loading._steps": {"SamplerOrder": _Part, "Steps": _Part},
+        "_preparing": {},
+        "_preparing._entries": cache,
+        "_preparing._prepared": cache,
+        "_comm.shared": {"Pool": _Part},
+        "_data": {},
+        "_data.batches": {"SamplerOrder": _Part},
+        "_data.entries": cache,
+        "_data.loader": {"Loader": Loader},
+        "_data.position": {"Pass": _Part},
+        "_data.prepared": cache,
+        "_data.shard_sampler": {"ShardSampler": ShardSampler},
+        "_step": {},
+        "_step.steps": {"Steps": Steps},
     }
-    sys.modules.update(former)
+    for name, members in former.items():
+        module = sys.modules[f"instep.{name}"] = ModuleType(f"instep.{name}")
+        vars(module).update(members)

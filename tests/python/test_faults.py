@@ -80,8 +80,8 @@ def test_a_rank_that_died_is_named_while_a_new_group_forms():
 
 
 RAISES = """
-import sys
-import torch.distributed as dist, torch.multiprocessing as mp
+import os, sys
+import torch.distributed as dist
 
 def main(rank, store):
     dist.init_process_group("instep", store, rank=rank, world_size=2)
@@ -91,13 +91,8 @@ def main(rank, store):
 
 if __name__ == "__main__":
     import instep
-    if sys.argv[2] == "multiprocessing":
-        child = mp.get_context("fork").Process(target=main, args=(1, sys.argv[1]))
-        child.start()
-    else:
-        import os
-        if os.fork() == 0:
-            main(1, sys.argv[1])
+    if os.fork() == 0:
+        main(1, sys.argv[1])
     try:
         main(0, sys.argv[1])
     except instep.PeerLostError as error:
@@ -105,10 +100,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("start", ["plain", "multiprocessing"])
-def test_the_others_show_the_exception_that_ended_a_rank(start, tmp_path):
+def test_the_others_show_the_exception_that_ended_a_rank(tmp_path):
     (script := tmp_path / "raises.py").write_text(RAISES)
-    shown = command(sys.executable, script, f"file://{tmp_path}/store", start, limit=60).stdout
+    shown = command(sys.executable, script, f"file://{tmp_path}/store", limit=60).stdout
     assert "lost rank 1" in shown
     assert "KeyError: 'corrupt sample 17'" in shown
     assert "in main" in shown

@@ -122,10 +122,10 @@ def test_global_batches_do_not_depend_on_the_ranks(length, batch_size, size, dro
 
 
 def test_an_empty_share_gets_two_real_samples_of_weight_0():
-    for length, stand_ins in ((1, [0, 0]), (2, [0, 1])):
+    for length, fillers in ((1, [0, 0]), (2, [0, 1])):
         loader = instep.Loader(range(length), global_batch_size=8)
         steps = on_ranks(3, lambda loader=loader: next(iter(loader)))
-        assert (steps[2][0].tolist(), steps[2][1]) == (stand_ins, 0)
+        assert (steps[2][0].tolist(), steps[2][1]) == (fillers, 0)
         assert sum(weight for _, weight in steps) == 3
 
 

@@ -170,7 +170,7 @@ def test_datasets_of_different_lengths_are_a_mismatch():
 def test_lists_that_are_structure_are_not_taken_for_samples():
     def job():
         warnings.simplefilter("error")
-        for length, batch_size, heads in itertools.product([2, 4, 5], [1, 2, 3], [1, 2, 3]):
+        for (length, batch_size), heads in itertools.product([(4, 1), (5, 2), (4, 3)], [1, 2, 3]):
             data = torch.arange(length * 2.0).view(-1, 2)
 
             def check(fn, data=data, batch_size=batch_size):
@@ -188,10 +188,11 @@ def test_lists_that_are_structure_are_not_taken_for_samples():
     run(job, 3)
 
 
-def test_a_list_that_cannot_be_told_is_one_of_samples_with_a_warning():
-    with pytest.warns(UserWarning, match="heads"):
-        found = instep.predict(lambda x: list(x.view(2, 2)), torch.ones(4, 2), batch_size=2)
-    assert len(found) == 4
+def test_a_list_that_cannot_be_told_is_refused_after_one_call_for_each_batch():
+    calls = []
+    with pytest.raises(ValueError, match="heads as a tuple"):
+        instep.predict(lambda x: calls.append(x) or [x, -x], torch.ones(4, 2), batch_size=2)
+    assert len(calls) == 2
 
 
 def test_a_subclass_loses_attributes_that_belong_to_one_batch():

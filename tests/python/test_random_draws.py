@@ -137,15 +137,15 @@ def test_collate_and_workers_draw_apart_and_workers_see_the_users_dataset():
     assert run(job, 2) == [[8, 16]] * 2
 
 
-def test_a_dataset_that_draws_nothing_is_loaded_once_and_in_whole_batches():
-    class Batched(list):
-        def __getitems__(self, indices):
-            calls.append(indices)
-            return [self[at] for at in indices]
+def test_a_collate_fn_draws_alike_whether_or_not_the_samples_are_seeded():
+    class Seeded(list):
+        pass
 
-    calls = []
-    list(instep.Loader(Batched(range(6)), global_batch_size=3))
-    assert calls == [[0], [1, 2], [3, 4, 5]]
+    def draws(dataset):
+        loader = instep.Loader(dataset, global_batch_size=3, collate_fn=lambda _: torch.rand(1))
+        return whole_pass(loader)
+
+    assert draws(list(range(7))) == draws(Seeded(range(7)))
 
 
 def test_getitems_may_make_the_whole_batch():
@@ -205,7 +205,7 @@ def test_a_sampler_may_draw_from_numpys_generator():
     assert first != second and sorted(first) == sorted(second) == list(range(12))
 
 
-def test_an_order_that_release_0_1_drew_from_the_programs_numpy_seed_still_resumes():
+def test_an_order_of_a_version_1_state_from_the_programs_numpy_seed_still_resumes():
     class Sampler:
         def __iter__(self):
             return iter(np.random.permutation(12).tolist())

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -293,3 +294,21 @@ def test_gloo_is_replaced_only_on_request(setting, first):
     )
     shown = command(sys.executable, "-c", code, env={"INSTEP_REPLACE_GLOO": setting}).stdout
     assert shown.splitlines()[-1] == ("instep True" if setting else "gloo False")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_store_for_loopback_listens_nowhere_else(host):
+    def job():
+        instep.init()
+        rows = [
+            row.split()
+            for table in Path("/proc/net").glob("tcp*")
+            for row in table.read_text().splitlines()
+        ]
+        found = {row[1] for row in rows if row[3] == "0A" and row[1].endswith(f":{port:04X}")}
+        instep.barrier()
+        return found
+
+    port = free_port()
+    store = {"MASTER_ADDR": host, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": ""}
+    assert run(job, 2, backend=None, env=store) == [{f"0100007F:{port:04X}"}] * 2

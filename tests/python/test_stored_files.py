@@ -6,7 +6,6 @@ import fcntl
 import io
 import json
 import os
-import pickle
 import resource
 import signal
 import stat
@@ -20,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 from torch.utils.data import RandomSampler
 
 import instep
-from harness import command, launch, run
+from harness import launch, run
 from instep._support import files
 from instep._torch import adapter
 
@@ -414,28 +413,3 @@ def test_torchs_distributed_checkpoint_carries_a_loader_state(form, tmp_path):
     dcp.save({"loader": form(first.state_dict())}, checkpoint_id=tmp_path, no_dist=True)
     dcp.load({"loader": second}, checkpoint_id=tmp_path, no_dist=True)
     assert second.state_dict() == first.state_dict()
-
-
-def test_pickles_with_the_module_names_of_release_0_1_load_in_a_new_process(tmp_path):
-    dataset = instep.prepare([1, 2], lambda source: [source, -source], cache=tmp_path, version=1)
-    loader = instep.Loader(dataset, global_batch_size=3, sampler=[3, 2, 1])
-    next(iter(loader))
-    stream = pickle.dumps((instep.ShardSampler(dataset), loader), protocol=2)
-    stream = stream.replace(
-        b"instep._loading.position\nPass\n", b"instep._loading._loader\n_Pass\n"
-    )
-    for name, former in {
-        b"shard_sampler": b"_loading._sampler",
-        b"loader": b"_loading._loader",
-        b"batches": b"_loading._steps",
-        b"prepared": b"_preparing._prepared",
-        b"entries": b"_preparing._entries",
-    }.items():
-        stream = stream.replace(b"instep._data.%s\n" % name, b"instep.%s\n" % former)
-    assert b"instep._data" not in stream
-    (path := tmp_path / "old.pkl").write_bytes(stream)
-    program = (
-        "import pickle, sys; sampler, loader = pickle.load(open(sys.argv[1], 'rb'));"
-        "print(list(sampler), [batch.tolist() for batch, _ in loader])"
-    )
-    assert command(sys.executable, "-c", program, path).stdout == "[0, 1, 2, 3] [[-2, 2, -1]]\n"

@@ -71,17 +71,6 @@ def test_seeds_of_many_places_and_epochs_all_differ():
     assert len({seeds.at(epoch, at) for epoch in range(30) for at in range(10_000)}) == 300_000
 
 
-@pytest.mark.parametrize(
-    "draw", [torch.rand(1).uniform_, lambda: random.gauss(0, 1), np.random.normal]
-)
-def test_a_mark_notices_a_single_draw(draw):
-    for _ in range(2):  # The second normal value is a spare one.
-        mark = rng.Mark()
-        assert not mark.has_moved()
-        draw()
-        assert mark.has_moved()
-
-
 def test_generators_that_are_left_out_run_on():
     before = rng.RandomState()
     expected = [draws()[1:] for _ in range(2)]

@@ -1,12 +1,17 @@
 """A group's ranks as the workflows see them: shared failure, agreed arguments, moving values."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
 
 from instep import _core
 from instep._comm.packing import Codec
 from instep._support import checks
 from instep._support.errors import DeadlockError, MismatchError, PeerLostError, TimeoutError
+from instep._torch import c10d
 
 _FIRST_TAG = 1 << 32  # torch's tags have 32 bits.
 _FATAL = (MismatchError, PeerLostError, DeadlockError, TimeoutError)
@@ -55,13 +60,28 @@ class Agreement:
 class Communicator:
     """`name` is always the public call's, such as "predict"; ranks must agree on it."""
 
-    def __init__(self, core: _core.Group) -> None:
+    def __init__(self, core: _core.Group, torch_group: dist.ProcessGroup | None = None) -> None:
         self.core = core
-        self.rank = core.rank
-        self.size = core.size
+        self._torch_group = None if torch_group is None else weakref.ref(torch_group)
         self.calls_made = 0
         """Grows with each of instep's public collectives."""
         self._tags = 0
+
+    @property
+    def rank(self) -> int:
+        return self.core.rank
+
+    @property
+    def size(self) -> int:
+        return self.core.size
+
+    def device_group(self, device: torch.device) -> dist.ProcessGroup | None:
+        """Local. torch's group of these ranks, if NCCL or its like keeps tensors on `device`.
+
+        Such calls may be unchecked, so the ranks must agree on the answer first.
+        """
+        group = self._torch_group() if self._torch_group else None
+        return group if group is not None and c10d.has_device_backend(group, device) else None
 
     def agree(self, name: str, **terms: Any) -> Agreement:
         self.calls_made += 1

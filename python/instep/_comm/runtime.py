@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 import sysconfig
+import threading
 import traceback
 from pathlib import Path
 
@@ -23,9 +24,6 @@ _ERRORS = (
 _USER, _LIBRARY, _PLUMBING = range(3)
 # Python's frozen modules, torch.fx's graphs, and Inductor's files, which are named by a hash.
 _GENERATED = re.compile(r"^<frozen|^<eval_with_key>|/c[a-z2-7]{51}\.py$")
-
-fatal_error: BaseException | None = None
-"""The uncaught exception that is ending this process."""
 
 
 def error_of(kind: int, message: bytes, ranks: list[int]) -> errors.Error:
@@ -58,11 +56,10 @@ def describe(error: BaseException) -> str:
 
 def current_error() -> str:
     """The exception that is being handled or has ended the program, for the peers to show."""
-    error = sys.exc_info()[1] or fatal_error
-    if (
-        isinstance(error, SystemExit) and error.code
-    ):  # As torch.multiprocessing ends a failed child.
-        error = error.__context__
+    is_ending = not threading.main_thread().is_alive()
+    error = sys.exc_info()[1] or (getattr(sys, "last_value", None) if is_ending else None)
+    if isinstance(error, SystemExit) and error.code:
+        error = error.__context__  # That is how torch.multiprocessing ends a failed child.
     if error is None or isinstance(error, (SystemExit, GeneratorExit)):
         return ""
     return f"this exception:\n{describe(error)}"

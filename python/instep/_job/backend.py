@@ -10,15 +10,10 @@ import torch
 import torch.distributed as dist
 
 from instep import _core
-from instep._job import joining, lookup
+from instep._job import job, joining, lookup
 from instep._torch import c10d
 
 FOR_EVER = timedelta(days=3650)  # torch has no way to say "no timeout".
-
-_default_timeout: timedelta | None = None  # Of instep.init(), for groups that name none.
-_with_own_timeout: set[int] = set()  # The handles of the subgroups that do.
-_joined: list[_core.Group] = []  # See adopting().
-_barrier_device: torch.device | None = None
 
 
 def register() -> None:
@@ -40,22 +35,21 @@ def adopting(core: _core.Group, device: torch.device | None) -> Iterator[None]:
 
     Its barriers and its subgroups' wait for `device`, as those of that device's backend would.
     """
-    global _barrier_device
-    _barrier_device = device
-    _joined.append(core)
+    own = job.current()
+    own.joined, own.device = core, device
     try:
         yield
     finally:
-        _joined.clear()
+        own.joined = None
 
 
 def set_default_timeout(timeout: timedelta) -> None:
     """For the default group and all others without a timeout of their own, also later ones."""
-    global _default_timeout
-    _default_timeout = timeout
+    own = job.current()
+    own.timeout = timeout
     for group in c10d.all_groups():
         core = lookup.backend_group(group)
-        if core is not None and _core.handle_of(core) not in _with_own_timeout:
+        if core is not None and _core.handle_of(core) not in own.own_timeouts:
             torch.ops.instep.set_timeout(group.boxed(), _milliseconds(timeout))
 
 
@@ -64,13 +58,11 @@ def _milliseconds(timeout: timedelta) -> int:
 
 
 def _create(options: Any, _backend_options: object) -> Any:
-    global _default_timeout, _barrier_device
     c10d.skip_debug_wrapper()
     c10d.let_ddp_allocate_from_backend()
-    job_ranks = options.global_ranks_in_group
+    job_ranks, own = options.global_ranks_in_group, job.current()
     if not job_ranks:  # These may be left from an earlier job in this process.
-        _default_timeout = None
-        _barrier_device = _barrier_device if _joined else None
+        own.timeout, own.device = None, None if own.joined is None else own.device
     holder = dist.ProcessGroup(options.store, options.group_rank, options.group_size)
     _join(holder, options.group_id, job_ranks, options.timeout)
     return c10d.cpu_backend(holder)
@@ -80,15 +72,14 @@ def _join(
     holder: dist.ProcessGroup, name: str, job_ranks: Sequence[int], timeout: timedelta
 ) -> None:
     """Puts a backend into `holder`, which has the members' store. `job_ranks` is for a subgroup."""
-    is_subgroup = bool(job_ranks) and dist.is_initialized()
+    own, is_subgroup = job.current(), bool(job_ranks) and dist.is_initialized()
     # torch puts its own default in the place of a timeout that is left out.
-    inherits = not is_subgroup or timeout in (dist.default_pg_timeout, _default_timeout)
-    if inherits and _default_timeout is not None:
-        timeout = _default_timeout
-    group = (
-        _joined.pop()
-        if _joined
-        else joining.join(
+    inherits = not is_subgroup or timeout in (dist.default_pg_timeout, own.timeout)
+    if inherits and own.timeout is not None:
+        timeout = own.timeout
+    group, own.joined = own.joined, None
+    if group is None:
+        group = joining.join(
             holder.get_group_store(),
             holder.rank(),
             holder.size(),
@@ -98,13 +89,12 @@ def _join(
             timeout=timeout,
             needs_adapter=True,
         )
-    )
     if not inherits:
-        _with_own_timeout.add(_core.handle_of(group))
+        own.own_timeouts.add(_core.handle_of(group))
     _implement_join()
     torch.ops.instep.install_backend(holder.boxed(), _core.handle_of(group), _milliseconds(timeout))
-    if _barrier_device is not None:
-        torch.ops.instep.await_in_barriers(holder.boxed(), _barrier_device)
+    if own.device is not None:
+        torch.ops.instep.await_in_barriers(holder.boxed(), own.device)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._ops.row_plan import rank_list
+from instep._comm.mismatch import rank_list
 
 KIND, BACKEND = "cuda", "nccl"
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._job import backend, gpus, guarding, joining, lookup, stores
+from instep._job import backend, gpus, guarding, job, joining, lookup, stores
 from instep._job.lookup import Group
 from instep._support import checks
 from instep._torch import c10d
@@ -77,7 +77,7 @@ def rank(*, group: Group = None) -> int:
     Args:
         group: A torch process group that this rank is in. By default, the whole job.
     """
-    return lookup.position(group)[0]
+    return lookup.position_in_job(group)[0]
 
 
 def world_size(*, group: Group = None) -> int:
@@ -86,7 +86,7 @@ def world_size(*, group: Group = None) -> int:
     Args:
         group: A torch process group that this rank is in. By default, the whole job.
     """
-    return lookup.position(group)[1]
+    return lookup.position_in_job(group)[1]
 
 
 def stragglers(*, group: Group = None) -> list[float]:
@@ -100,7 +100,7 @@ def stragglers(*, group: Group = None) -> list[float]:
             their groups.
     """
     known = lookup.checked(group)
-    if known is None or (job := guarding.job()) is None:
+    if known is None or (guard := job.current().guard) is None:
         return lookup.communicator_of(group).core.seconds_awaited()
-    seconds = job.seconds_awaited()
+    seconds = guard.seconds_awaited()
     return [seconds[each] for each in dist.get_process_group_ranks(known)]

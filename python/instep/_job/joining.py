@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from instep import _core
-from instep._job import leaving
+from instep._job import job
 from instep._torch import adapter, c10d
 
 # The core decides when to give up. Gloo counts milliseconds in 32 bits, so this is about its most.
@@ -33,7 +33,7 @@ def join(
     server = _tcp_store_under(store)
     store_host = server.host if server else os.environ.get("MASTER_ADDR", "")
     seconds = None if timeout is None else timeout.total_seconds()
-    leaving.watch_child()
+    job.current().leave_at_exit()
     return _core.join_by_store(
         joiner, rank, size, name, world, list(job_ranks), store_host, seconds
     )

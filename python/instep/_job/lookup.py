@@ -1,7 +1,6 @@
 """Finds the communicator for `group=`: torch's group, the launcher's ranks, or this process."""
 
-import os
-import weakref
+import contextlib
 
 import torch
 import torch.distributed as dist
@@ -9,18 +8,11 @@ from torch.utils.data import get_worker_info
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._job import joining, leaving, stores
+from instep._job import job, joining, stores
 from instep._support.errors import Error
 from instep._torch import adapter, c10d
 
 Group = dist.ProcessGroup | None
-
-
-_communicators: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = (
-    weakref.WeakKeyDictionary()
-)
-_launched: Communicator | None = None
-_alone: dict[int, Communicator] = {}  # By process id, since a forked child needs its own.
 
 
 def communicator_of(group: Group) -> Communicator:
@@ -29,13 +21,26 @@ def communicator_of(group: Group) -> Communicator:
         raise Error(
             "a DataLoader worker cannot make collective calls; make this one in the main process"
         )
-    group = checked(group)
+    group, own = checked(group), job.current()
+    if own.replacement is not None:
+        return own.replacement
     if group is None:
         return launched_communicator()
-    comm = _communicators.get(group)
-    if comm is None:
-        comm = _communicators[group] = Communicator(backend_group(group) or _join_beside(group))
-    return comm
+    if group not in own.communicators:
+        own.communicators[group] = Communicator(backend_group(group) or _join_beside(group), group)
+    return own.communicators[group]
+
+
+def acting_alone(comm: Communicator) -> contextlib.AbstractContextManager[None]:
+    """Local. In the block, which runs a callback, instep's calls act as in a plain process."""
+    own = job.current()
+    if own.alone is None:
+        own.alone = Communicator(
+            joining.join(
+                dist.HashStore(), 0, 1, name="alone", job_ranks=[comm.rank], world=comm.core
+            )
+        )
+    return own.replaced_by(own.alone)
 
 
 def checked(group: Group) -> Group:
@@ -50,7 +55,12 @@ def checked(group: Group) -> Group:
 
 
 def position(group: Group) -> tuple[int, int]:
-    """This rank and the number of ranks, without any communication."""
+    """This rank and the number of ranks among which work is dealt, without any communication."""
+    comm = job.current().replacement
+    return position_in_job(group) if comm is None else (comm.rank, comm.size)
+
+
+def position_in_job(group: Group) -> tuple[int, int]:
     if (known := checked(group)) is not None:
         return known.rank(), known.size()
     launch = _core.read_launch()
@@ -59,10 +69,10 @@ def position(group: Group) -> tuple[int, int]:
 
 def calls_made(group: Group) -> int:
     """Local. Grows with each collective in `group`; stays 0 while this process is on its own."""
-    known = checked(group)
-    comm = _launched if known is None else _communicators.get(known)
-    if known is not None and known.size() == 1:
+    known, own = checked(group), job.current()
+    if own.replacement is not None or (known is not None and known.size() == 1):
         return 0
+    comm = own.launched if known is None else own.communicators.get(known)
     return (comm.calls_made if comm else 0) + (0 if known is None else c10d.calls_made(known))
 
 
@@ -70,25 +80,25 @@ def existing_world() -> _core.Group | None:
     world = dist.GroupMember.WORLD
     if world is None:
         return None
-    return _communicators[world].core if world in _communicators else backend_group(world)
+    comm = job.current().communicators.get(world)
+    return backend_group(world) if comm is None else comm.core
 
 
 def launched_communicator() -> Communicator:
-    global _launched
-    if _launched is not None:
-        return _launched
+    own = job.current()
+    if own.launched is not None:
+        return own.launched
     launch = _core.read_launch()
     if launch is None or launch.size == 1:
-        if os.getpid() not in _alone:
-            _alone[os.getpid()] = Communicator(_core.join_by_launcher())
-        return _alone[os.getpid()]
+        own.plain = own.plain or Communicator(_core.join_by_launcher())
+        return own.plain
     if (store := stores.open_store(launch)) is not None:
         store = dist.PrefixStore("private", store)
-        _launched = Communicator(joining.join(store, launch.rank, launch.size, name="default"))
+        own.launched = Communicator(joining.join(store, launch.rank, launch.size, name="default"))
     else:
-        _launched = Communicator(_core.join_by_launcher())
-        leaving.watch_child()
-    return _launched
+        own.launched = Communicator(_core.join_by_launcher())
+        own.leave_at_exit()
+    return own.launched
 
 
 def backend_group(group: dist.ProcessGroup) -> _core.Group | None:

@@ -19,7 +19,7 @@ from instep._job.spawn import Failed, Joined
 _PR_SET_PDEATHSIG = 1
 
 
-class _Job:
+class _Task:
     """The function and its arguments, and the names of the parent's `__main__` that they use.
 
     Loading it defines those names here. It travels on with every process that this rank starts
@@ -33,20 +33,20 @@ class _Job:
         vars(sys.modules["__main__"]).update(unpickler.load())
 
     def __reduce__(self) -> Any:
-        return _Job, (self._pickled,)
+        return _Task, (self._pickled,)
 
 
 def main(link: Connection) -> None:
     # No rank outlives the process that waits for it. If that has gone already, the link is closed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    pickled_job = link.recv_bytes()
+    pickled_task = link.recv_bytes()
     try:
-        job = _Job(pickled_job)
+        task = _Task(pickled_task)
         # A child inherits this dict, and unpickles it before its target.
-        multiprocessing.current_process()._config["instep_job"] = job  # type: ignore[attr-defined]
+        multiprocessing.current_process()._config["instep_task"] = task  # type: ignore[attr-defined]
         init.init()
         link.send(Joined())
-        link.send_bytes(by_value.dumps(job.fn(*job.args)))
+        link.send_bytes(by_value.dumps(task.fn(*task.args)))
     except (Exception, KeyboardInterrupt) as error:
         pickled = None
         with contextlib.suppress(Exception):

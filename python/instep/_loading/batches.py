@@ -1,6 +1,5 @@
 """A pass's global batches: the order of the samples, and where it is cut."""
 
-import ctypes
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -10,18 +9,9 @@ import torch
 from torch import Tensor
 
 from instep._support import checks, files, rng
+from instep._torch.objects import checksum
 
 _CHUNK = 1 << 20
-
-
-def checksum(values: Tensor | range, total: int = 0) -> int:
-    """Of their bytes; a range counts as int64."""
-    if isinstance(values, range):
-        return _checksum_below(len(values))
-    for start in range(0, len(values), _CHUNK):
-        chunk = values[start : start + _CHUNK].contiguous()
-        total = files.checksum(ctypes.string_at(chunk.data_ptr(), chunk.nbytes), total)
-    return total
 
 
 @functools.lru_cache
@@ -66,7 +56,8 @@ class GlobalBatches:
         return self.order[where].tolist()
 
     def checksum(self) -> int:
-        total = checksum(self.order)
+        order = self.order
+        total = _checksum_below(len(order)) if isinstance(order, range) else checksum(order)
         if isinstance(self.bounds, range):
             return total
         return checksum(torch.tensor(self.bounds, device="cpu"), total)

@@ -2,12 +2,20 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from instep._loading import fingerprint
 from instep._model.generators import Transforms
@@ -39,20 +47,16 @@ class Fetcher:
     def renew(self) -> None:
         """Before each pass, since the dataset may have been given other transforms."""
         self._transforms = Transforms(self.dataset)
-        self._draws = True if self._transforms else None
+        self._only_stores = _only_stores(self.dataset)
+        self._makes_batches = False
 
     def __getitem__(self, request: Request) -> list[Batch]:
         epoch, batches = request
-        # Seeding takes longer than loading a small sample, so it is left out while nothing draws.
-        if self._draws is False:
-            mark = rng.Mark()
-            loaded = [self.collated(self._samples(indices)) for indices, _ in batches]
-            if not mark.has_moved():
-                return loaded
-            mark.rewind_torch()
-            self._draws = True
+        # Seeding takes several times as long as indexing a tensor.
+        if self._only_stores and self._collate is default_collate:
+            return [self.collated(self._samples(indices)) for indices, _ in batches]
         with rng.kept():
-            return [self._seeded_batch(epoch, *batch) for batch in batches]
+            return [self.collated(self._seeded_samples(epoch, *batch)) for batch in batches]
 
     def seed(self, epoch: int, place: int) -> None:
         rng.seed_all(seed := self.seeds.at(epoch, place))
@@ -77,24 +81,31 @@ class Fetcher:
             return several(indices)
         return [dataset[index] for index in indices]
 
-    def _seeded_batch(self, epoch: int, indices: list[int], places: Sequence[int]) -> Batch:
+    def _seeded_samples(self, epoch: int, indices: list[int], places: Sequence[int]) -> Any:
+        if self._only_stores:
+            self.seed(epoch, places[-1])  # For collate_fn, which goes on from the last sample.
+            return self._samples(indices)
         samples: list[Any] = []
         for index, place in zip(indices, places, strict=True):
             self.seed(epoch, place)
-            mark = None if self._draws else rng.Mark()
+            if self._makes_batches:
+                return self._samples(indices)
             one = self._samples([index])
-            is_whole = not isinstance(one, list) or len(one) != 1  # __getitems__ makes batches.
-            if mark and not mark.has_moved():
-                rest = indices[1:]
-                whole = self._samples(indices) if is_whole else one + (rest and self._samples(rest))
-                batch = self.collated(whole)
-                self._draws = mark.has_moved()
-                return self._seeded_batch(epoch, indices, places) if self._draws else batch
-            self._draws = True
-            if is_whole:
-                return self.collated(self._samples(indices))
+            if not isinstance(one, list) or len(one) != 1:  # Its __getitems__ collates.
+                self._makes_batches = True
+                return self._seeded_samples(epoch, indices, places)
             samples += one
-        return self.collated(samples)
+        return samples
+
+
+def _only_stores(dataset: Any) -> bool:
+    """Whether indexing it runs no code of the user's, and so draws nothing."""
+    if type(dataset) is Subset:
+        return _only_stores(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(_only_stores, dataset.datasets))
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
+    return type(dataset) in (Tensor, TensorDataset, list, tuple, range, array)
 
 
 class StreamReader(IterableDataset[Any]):

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from instep._job.lookup import Group, communicator_of
 from instep._loading import sampling
-from instep._loading.batches import GlobalBatches, checksum
+from instep._loading.batches import GlobalBatches
 from instep._loading.passes import Passes
 from instep._loading.position import Pass
 from instep._loading.shares import EvenShares, KeyShares
 from instep._ops import fillers
 from instep._support import checks
 from instep._support.warn import warn
+from instep._torch.objects import checksum
 
 
 class Loader(Passes[EvenShares]):
@@ -51,6 +52,7 @@ class Loader(Passes[EvenShares]):
         instep.MismatchError: The ranks differ in their data, settings, sampler or keys.
     """
 
+    __module__ = "instep"  # The name that pickles use.
     _name = "Loader"
     _has_mean = False
 
@@ -82,8 +84,8 @@ class Loader(Passes[EvenShares]):
         this_pass, has_warned = object(), False
         for step in self._pass():
             if isinstance(step.batches, Exception):
-                step.of.yielded = step.number
                 raise step.batches
+            step.of.counted = step.number + 1
             step.of.weight = weight = step.deal.weight(step.span)
             content, unreadable, is_short = step.batches[0]
             if not weight:
@@ -150,8 +152,8 @@ class Loader(Passes[EvenShares]):
         full = whole.largest() if whole else self.global_batch_size or 0
         if self._keys is None or whole is None:
             return EvenShares(rank, size, full)
-        if not current.legs or current.legs[-1][1] != size:
-            current.legs.append((current.yielded, size))
+        if not current.segments or current.segments[-1][1] != size:
+            current.segments.append((current.yielded, size))
         keys = sampling.key_numbers(self._keys, len(self.dataset))
         in_order = keys if isinstance(whole.order, range) else keys[whole.order]
-        return KeyShares(rank, size, full, in_order, current.legs)
+        return KeyShares(rank, size, full, in_order, current.segments)

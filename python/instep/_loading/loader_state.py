@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from instep._loading.batches import checksum
 from instep._support import checks, files
+from instep._torch.objects import checksum
 
 VERSION = 2
 

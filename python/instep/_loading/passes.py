@@ -14,10 +14,12 @@ from instep._loading.batches import GlobalBatches, SamplerOrder, count_batches
 from instep._loading.for_trainers import DEFAULTS, SamplerView
 from instep._loading.position import Pass, require_same_pass
 from instep._loading.same_data import SameData
-from instep._support import checks
+from instep._support import checks, files
 from instep._support.warn import warn
 
 Deal = TypeVar("Deal", bound=Callable[[range], Sequence[Sequence[int]]])
+
+_MADE_ANEW = ("_data_loader", "_requests", "_fetcher", "_same_data", "_pool")
 
 
 @dataclasses.dataclass
@@ -50,6 +52,7 @@ class Passes(Generic[Deal]):
     """Where every iteration of this epoch begins, so that a peek uses nothing up."""
     _latest: Pass
     _keys: Any = None
+    _sampler: SamplerOrder | None
     _was_cut_short = False
 
     def _set_up(
@@ -143,14 +146,18 @@ class Passes(Generic[Deal]):
         return count_batches(count, self.global_batch_size, self._drop_last)
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch and the steps that it has yielded, as a dict for torch.save. Local.
+        """The epoch and its steps that are done, as a dict for torch.save. Local.
 
-        It is alike on all ranks, and carries a checksum, so it cannot be edited.
+        A Loader's batch is done once it is yielded. A step of Steps is done once `backward` or
+        `global_step` has succeeded on it, so after an error the state goes on with that step. It is
+        alike on all ranks, and carries a checksum, so it cannot be edited.
         """
         latest, settings = self._latest, {**self._settings(), **self._conditions()}
         generator = self._sampler.generator_state(self._epoch) if self._sampler else None
+        order = latest.order if latest.counted else None
+        segments = [each for each in latest.segments if each[0] < latest.counted]
         return loader_state.LoaderState(
-            settings, self._epoch, latest.yielded, latest.order, latest.legs, generator
+            settings, self._epoch, latest.counted, order, segments, generator
         ).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -182,11 +189,22 @@ class Passes(Generic[Deal]):
                 )
 
     def __getstate__(self) -> dict[str, Any]:
-        made_anew = ("_data_loader", "_requests", "_fetcher", "_same_data")
-        return {name: value for name, value in vars(self).items() if name not in made_anew}
+        """It names no private class, so that those may move."""
+        state = {name: value for name, value in vars(self).items() if name not in _MADE_ANEW}
+        for name, each in (("_start", self._start), ("_latest", self._latest)):
+            state[name] = {"yielded": each.counted, "legs": each.segments, "order": each.order}
+        return {**state, "_sampler": self._sampler and vars(self._sampler), "_version": 1}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        files.require_version(f"the pickled {self._name}", state.pop("_version", 0), 1)
         vars(self).update(state)
+        self._start, self._latest = (
+            Pass(each["yielded"], each["legs"], each["order"])
+            for each in (state["_start"], state["_latest"])
+        )
+        if state["_sampler"] is not None:
+            self._sampler = object.__new__(SamplerOrder)
+            vars(self._sampler).update(state["_sampler"])
         self._equip()
 
     def _settings(self) -> dict[str, int]:
@@ -252,7 +270,7 @@ class Passes(Generic[Deal]):
 
     def _begin(self, epoch: int, start: Pass | None = None) -> None:
         self._epoch, self._was_cut_short = epoch, False
-        self._start = self._latest = start or Pass(0, [])
+        self._start = self._latest = start or Pass()
 
     def _make_data_loader(self) -> DataLoader[Any]:
         self._fetcher = fetching.Fetcher(self.dataset, self.collate_fn, self._seed)
@@ -274,14 +292,15 @@ class Passes(Generic[Deal]):
     def _pass(self) -> Iterator[Loaded[Deal]]:
         """A batch that cannot be loaded gives its exception in place of the batches."""
         start, outer, repeats = self._start, self._latest, self._was_cut_short
-        current = Pass(start.yielded, list(start.legs), running=True, epoch=self._epoch)
+        current = Pass(
+            start.counted, list(start.segments), None, self._epoch, start.counted, running=True
+        )
         calls = calls_made(self._group)
         try:
-            for step in (self._read if self._is_stream() else self._load)(current, outer.running):
-                current.yielded = step.number + 1
+            for step in self._dealt(current, outer.running):
                 if self._start is start:
                     self._latest = current
-                    if current.yielded == start.yielded + 2:
+                    if current.yielded == start.counted + 2:
                         self._was_cut_short = True  # Until the epoch changes.
                         self._warn_if(repeats)
                 yield step
@@ -291,10 +310,20 @@ class Passes(Generic[Deal]):
                     self._check(current)
         finally:
             current.running = False
-            if self._latest is current and outer.running and current.yielded == start.yielded + 1:
+            if self._latest is current and outer.running and current.yielded == start.counted + 1:
                 self._latest = outer  # This was a peek from inside another pass.
         if self._start is start:
             self._begin(current.epoch + 1)
+
+    def _dealt(self, current: Pass, is_nested: bool) -> Iterator[Loaded[Deal]]:
+        """Deals each step to the ranks that there are when it starts. Workers load ahead."""
+        place = None
+        while place != (place := position(self._group)):
+            for step in (self._read if self._is_stream() else self._load)(current, is_nested):
+                current.yielded = step.number + 1
+                yield step
+                if position(self._group) != place:
+                    break
 
     def _warn_if(self, repeats: bool) -> None:
         if repeats:
@@ -322,7 +351,7 @@ class Passes(Generic[Deal]):
         whole = self._global_batches()
         current.order = whole.checksum()
         if self._sampler and self._start.order not in (None, current.order):
-            # Release 0.1 left NumPy's generator to the program's own seed.
+            # The order of a state of version 1 may come from the program's own NumPy seed.
             self._sampler.draw(current.epoch, len(self.dataset), without=["numpy"])
             current.order = (whole := self._global_batches()).checksum()
         self._require_order(current)

@@ -1,28 +1,43 @@
 """Where a rank stands in a pass, and whether the others stand there too."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 from instep._comm.communicator import Communicator
-from instep._ops.row_plan import require_alike
+from instep._comm.mismatch import require_alike
 
 
 @dataclasses.dataclass
 class Pass:
     """How far one iteration has come."""
 
-    yielded: int
-    legs: list[tuple[int, int]]
+    counted: int = 0
+    """The steps that are done. A state goes on from here."""
+    segments: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     """With keys: each batch from which the pass ran on another number of ranks, and that number."""
     order: int | None = None
     """The checksum of the pass's order, once it is known."""
+    epoch: int = 0
+    yielded: int = 0
+    """The number of the step that comes next."""
     weight: float = 1.0
     running: bool = False
-    epoch: int = 0
+    is_trained: bool = False
+    """Whether one of instep's calls has begun to train on a step."""
     is_checked: bool = False
     """Whether the ranks have compared it."""
     checked_models: frozenset[int] = frozenset()
     """The ids of those whose replicas they have compared within it."""
+
+    @contextlib.contextmanager
+    def transaction(self, number: int) -> Iterator[None]:
+        """Around a call that trains on a step, which counts only if the call succeeds."""
+        done = self.counted if self.is_trained else 0
+        self.counted, self.is_trained = min(self.counted, number), True
+        yield
+        self.counted = max(done, number + 1)
 
 
 def require_same_pass(comm: Communicator, name: str, current: Pass, length: int | None) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from instep._comm.communicator import Communicator
+from instep._comm.mismatch import rank_list
 from instep._loading import fetching, fingerprint
-from instep._ops.row_plan import rank_list
 
 _PROBES = 8
 _REPEATS = 8

@@ -41,6 +41,8 @@ class ShardSampler(DistributedSampler[int]):
         ValueError: `keys` and `dataset` differ in length.
     """
 
+    __module__ = "instep"  # The name that pickles use.
+
     def __init__(
         self,
         dataset: Sized,

@@ -42,15 +42,15 @@ class EvenShares:
 class KeyShares(EvenShares):
     """Rearranges a pass so that each key stays on one rank, and each batch has work for all.
 
-    A leg is a first batch and the number of ranks from there on. Each deals out what is left.
+    A segment is a first batch and the number of ranks from there on. Each deals out what is left.
     """
 
     def __init__(
-        self, rank: int, size: int, full: int, keys: Tensor, legs: Sequence[tuple[int, int]]
+        self, rank: int, size: int, full: int, keys: Tensor, segments: Sequence[tuple[int, int]]
     ) -> None:
         super().__init__(rank, size, full)
         self._places, self._ranks = torch.arange(len(keys), device="cpu"), torch.zeros_like(keys)
-        for first_batch, ranks in legs:
+        for first_batch, ranks in segments:
             rest = slice(first_batch * full, None)
             owners = sampling.ranks_by_key(keys[self._places[rest]], ranks)
             moved = sampling.indices_of(_core.interleaved(owners, ranks))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from instep._model.buffers import load_buffers
+from instep._model.slots import Slot, Term
 from instep._torch import objects
-from instep._train.pairwise_sum import Slot, Term
 
 # A buffer of more elements, such as a mask, is compared before it is summed. Comparing a small one
 # would cost more, since it makes the CPU wait for a GPU.

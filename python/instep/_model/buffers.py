@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from instep._comm.communicator import Communicator
 from instep._torch.objects import buffer_table
 
 
@@ -27,6 +28,15 @@ def load_buffers(model: nn.Module, values: Sequence[dict[str, Tensor | None]]) -
                 buffer_table(module)[name] = value.to(own.device, copy=True)
             elif not torch.equal(own, value := value.to(own.device)):
                 own.copy_(value)
+
+
+def copy_buffers_from(comm: Communicator, name: str, model: nn.Module, root: int) -> None:
+    """Collective. Gives every rank the root's."""
+    if comm.size > 1:
+        buffers = comm.broadcast(name, buffers_of(model), root)
+        with comm.agree(name):
+            if comm.rank != root:
+                load_buffers(model, buffers)
 
 
 class SavedBuffers:

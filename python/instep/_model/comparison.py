@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from instep._comm.communicator import Communicator
-from instep._loading.batches import checksum
-from instep._ops.row_plan import rank_list
+from instep._comm.mismatch import rank_list
 from instep._torch import objects
 
 _ELEMENTS = 64
@@ -25,7 +24,7 @@ def require_same_values(
         samples = {key: _sample(each) for key, each in tensors if objects.is_plain_and_dense(each)}
         devices = dict.fromkeys(each.device for each in samples.values())
         joined = [torch.cat([x for x in samples.values() if x.device == at]) for at in devices]
-        own = [checksum(each.cpu()) for each in joined]
+        own = [objects.checksum(each) for each in joined]
     if not comm.differing(name, own):
         return
     everyone = [list(each.values()) for each in comm.all_gather(name, samples)]

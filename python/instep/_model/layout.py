@@ -1,20 +1,14 @@
 """What a step asks of a model: that it is alike on all ranks, and that it does not communicate."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils.rnn import PackedSequence
+from torch import nn
 
 from instep._comm.communicator import Communicator
-from instep._ops.row_plan import require_alike
+from instep._comm.mismatch import require_alike
 from instep._torch import objects
-from instep._torch.pytree import tree_map_only
 
 
 def refuse_communicating(name: str, model: nn.Module) -> None:
@@ -62,32 +56,3 @@ def require_same_outline(comm: Communicator, name: str, outline: dict[str, str])
 
 def devices_of(model: nn.Module) -> set[torch.device]:
     return {each.device for each in (*model.parameters(), *model.buffers())}
-
-
-def _forward_locally(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
-    if wrapper.device_ids:
-        device = torch.device(wrapper.device_type, wrapper.device_ids[0])
-        # A PackedSequence moves itself, and keeps its batch_sizes on the CPU.
-        args, kwargs = tree_map_only(
-            (Tensor, PackedSequence),
-            lambda each: each.to(device),
-            (args, kwargs),
-            is_leaf=lambda each: isinstance(each, PackedSequence),
-        )
-    return wrapper.module(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def without_ddp(model: nn.Module) -> Iterator[None]:
-    """Even under no_sync, a DDP wrapper's forward pass may communicate; so it is bypassed."""
-    wrappers = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
-    earlier = [vars(wrapper).get("forward") for wrapper in wrappers]
-    for wrapper in wrappers:
-        vars(wrapper)["forward"] = functools.partial(_forward_locally, wrapper)
-    try:
-        yield
-    finally:
-        for wrapper, forward in zip(wrappers, earlier, strict=True):
-            del vars(wrapper)["forward"]
-            if forward is not None:
-                vars(wrapper)["forward"] = forward

@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 import torch
 
 from instep._comm.communicator import Communicator
+from instep._comm.mismatch import rank_list
 from instep._job.lookup import Group, communicator_of
 from instep._ops import fillers
-from instep._ops.row_plan import rank_list
 from instep._support import checks
 from instep._support.warn import warn
 from instep._torch import pytree

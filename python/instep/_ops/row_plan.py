@@ -10,10 +10,11 @@ from torch import Tensor
 
 from instep import _core
 from instep._comm.communicator import Agreement, Communicator
+from instep._comm.mismatch import require_alike
 from instep._support import checks
 
 
-class Share(NamedTuple):
+class OwnRows(NamedTuple):
     """One rank's checked rows, on their device, and their ids, as int64 on the CPU."""
 
     rows: Tensor | None
@@ -38,13 +39,13 @@ def check_expect(expect: Any) -> int | None:
     return None if expect is None else checks.count("expect", expect)
 
 
-def check_share(rows: Any, ids: Any, name: str = "rows") -> Share:
+def check_own_rows(rows: Any, ids: Any, name: str = "rows") -> OwnRows:
     rows = None if rows is None else check_rows(rows, name)
     ids = None if ids is None else check_ids(ids)
     count = 0 if rows is None else len(rows)
     if ids is not None and len(ids) != count:
         raise ValueError(f"there are {count} {name}, but {len(ids)} ids")
-    return Share(rows, ids)
+    return OwnRows(rows, ids)
 
 
 def _from_numpy(value: Any) -> Any:
@@ -84,22 +85,6 @@ def check_ids(value: Any) -> Tensor:
 def staged(tensor: Tensor) -> Tensor:
     """As the core needs it. A plain CPU tensor is not copied."""
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-
-
-def require_alike(comm: Communicator, name: str, kinds: dict[int, Any], hint: str = "") -> None:
-    """Ends the group unless the ranks' `kinds`, which every rank knows, are equal."""
-    ranks_by_kind: dict[Any, list[int]] = {}
-    for rank, kind in kinds.items():
-        ranks_by_kind.setdefault(kind, []).append(rank)
-    if len(ranks_by_kind) > 1:
-        lines = [f"\n  {rank_list(ranks)}: {kind}" for kind, ranks in ranks_by_kind.items()]
-        lines += [f"\n{hint}"] if hint else []
-        most = max(ranks_by_kind.values(), key=len)
-        comm.mismatch(f"ranks disagree in {name}(){''.join(lines)}", sorted({*kinds} - {*most}))
-
-
-def rank_list(ranks: Sequence[int]) -> str:
-    return ", ".join(f"rank {rank}" for rank in ranks)
 
 
 class _Offer(NamedTuple):
@@ -149,16 +134,16 @@ class RowPlan(CommonType):
         self,
         comm: Communicator,
         name: str,
-        share: Share,
+        given: OwnRows,
         root: int | None,
         expect: int | None,
         devices: Sequence[torch.device] = (),
     ) -> None:
-        super().__init__(comm, name, share.rows, devices)
+        super().__init__(comm, name, given.rows, devices)
         self._comm, self._name = comm, name
-        self._count = 0 if share.rows is None else len(share.rows)
+        self._count = 0 if given.rows is None else len(given.rows)
         self._width = math.prod(self.row_type.shape)
-        self._core = _core.RowPlan(comm.core, self._count, share.ids, root, expect, f"{name}()")
+        self._core = _core.RowPlan(comm.core, self._count, given.ids, root, expect, f"{name}()")
 
     def agree(self) -> Agreement:
         return self._comm.agree(self._name)
@@ -167,7 +152,7 @@ class RowPlan(CommonType):
         """The whole, from this rank's rows or others like them. Off the root it has no rows."""
         return self._move(self._core.gather, own if self._count else None, self._core.count)
 
-    def pass_back(self, whole: Tensor | None) -> Tensor:
+    def send_back(self, whole: Tensor | None) -> Tensor:
         """For each of this rank's rows, the sum of the receivers' gradients; 0 if dropped."""
         return self._move(self._core.pass_back, whole, self._count)
 

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from instep._comm.mismatch import rank_list
 from instep._job.lookup import Group, communicator_of
 from instep._ops import fillers
-from instep._ops.nccl import nccl_carries
-from instep._ops.row_plan import RowPlan, Share, check_expect, check_share, rank_list
+from instep._ops.row_plan import OwnRows, RowPlan, check_expect, check_own_rows
 
 
 def gather_rows(
@@ -43,14 +43,14 @@ def gather_rows(
     comm = communicator_of(group)
     with comm.agree("gather_rows") as call:
         call.terms["root"] = root = comm.check_root(root)
-        share, call.terms["expect"] = check_share(rows, ids), check_expect(expect)
-        _look_for_fillers("gather_rows", share)
-        if _needs_gradient(share):
+        given, call.terms["expect"] = check_own_rows(rows, ids), check_expect(expect)
+        _look_for_fillers("gather_rows", given)
+        if _needs_gradient(given):
             raise ValueError(
                 "gather_rows() would cut these rows off from their gradient. all_gather_rows() "
                 "and global_step() carry it; if none is wanted, pass rows.detach()"
             )
-    whole = RowPlan(comm, "gather_rows", share, root, call.terms["expect"]).gather(share.rows)
+    whole = RowPlan(comm, "gather_rows", given, root, call.terms["expect"]).gather(given.rows)
     return whole if comm.rank == root else None
 
 
@@ -81,52 +81,54 @@ def all_gather_rows(
     """
     comm, name = communicator_of(group), "all_gather_rows"
     with comm.agree(name) as call:
-        share, call.terms["expect"] = check_share(rows, ids), check_expect(expect)
-        _look_for_fillers(name, share)
-        call.flag = _needs_gradient(share)
-    plan = RowPlan(comm, name, share, None, call.terms["expect"])
+        given, call.terms["expect"] = check_own_rows(rows, ids), check_expect(expect)
+        _look_for_fillers(name, given)
+        call.flag = _needs_gradient(given)
+    plan = RowPlan(comm, name, given, None, call.terms["expect"])
     if not call.flag:
-        return plan.gather(share.rows)
-    own = (_needs_gradient(share), nccl_carries(group, plan.device))
-    needs, nccl = zip(*comm.all_gather(name, own), strict=True)
+        return plan.gather(given.rows)
+    nccl = comm.device_group(plan.device)
+    own = (_needs_gradient(given), nccl is not None)
+    needs, has_nccl = zip(*comm.all_gather(name, own), strict=True)
     if detached := [rank for rank in range(comm.size) if not needs[rank]]:
         raise ValueError(
             f"{name}() got rows that require grad, but None or rows that do not from "
             f"{rank_list(detached)}. Every rank takes part in backward(), so one without rows "
             "passes its model's output sliced [:0]"
         )
-    return cast(Tensor, _Gather.apply(share.rows, _Transposable(plan, group, all(nccl))))
+    gathering = _Transposable(plan, nccl if all(has_nccl) else None)
+    return cast(Tensor, _Gather.apply(given.rows, gathering))
 
 
-def _look_for_fillers(name: str, share: Share) -> None:
+def _look_for_fillers(name: str, given: OwnRows) -> None:
     """With ids they are dropped as repeats. There are two, or two views of each."""
     if (
         fillers.passes
-        and share.ids is None
-        and share.rows is not None
-        and len(share.rows) in (2, 4)
+        and given.ids is None
+        and given.rows is not None
+        and len(given.rows) in (2, 4)
     ):
         fillers.warn_of(name, "Pass ids, or rows[:0] in such a step")
 
 
-def _needs_gradient(share: Share) -> bool:
-    return share.rows is not None and share.rows.requires_grad and torch.is_grad_enabled()
+def _needs_gradient(given: OwnRows) -> bool:
+    return given.rows is not None and given.rows.requires_grad and torch.is_grad_enabled()
 
 
 class _Transposable:
     """Gathering as a linear map. It and its transpose are each other's derivative."""
 
-    def __init__(self, plan: RowPlan, group: Group, nccl: bool) -> None:
-        self.plan, self._group, self._nccl = plan, group, nccl
+    def __init__(self, plan: RowPlan, nccl: dist.ProcessGroup | None) -> None:
+        self.plan, self._nccl = plan, nccl
 
     def transposed(self, whole: Tensor) -> Tensor:
-        if not self._nccl:
-            return self.plan.pass_back(whole)
+        if self._nccl is None:
+            return self.plan.send_back(whole)
         with self.plan.agree():
             # The last row stays zero, and is the one that a dropped row's place of -1 picks.
             padded = whole.new_zeros(len(whole) + 1, *whole.shape[1:])
             padded[:-1] = whole
-        dist.all_reduce(padded, group=self._group)
+        dist.all_reduce(padded, group=self._nccl)
         with self.plan.agree():
             return padded[self.plan.own_places().to(whole.device)]
 
@@ -139,10 +141,10 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, whole: Tensor) -> tuple[Tensor, None]:
-        return _PassBack.apply(whole, ctx.gathering).reshape(ctx.shape), None
+        return _SendBack.apply(whole, ctx.gathering).reshape(ctx.shape), None
 
 
-class _PassBack(torch.autograd.Function):
+class _SendBack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, gathering: _Transposable) -> Tensor:
         ctx.gathering = gathering

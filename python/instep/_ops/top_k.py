@@ -8,7 +8,7 @@ from torch import Tensor
 from instep import _core
 from instep._comm.communicator import Communicator
 from instep._job.lookup import Group, communicator_of
-from instep._ops.row_plan import CommonType, Share, check_share, staged
+from instep._ops.row_plan import CommonType, OwnRows, check_own_rows, staged
 from instep._support import checks
 
 _SIGN_BIT = torch.iinfo(torch.int64).min
@@ -41,7 +41,7 @@ def select_top(
     """`top_k` inside the public call `name`."""
     with comm.agree(name) as call:
         call.terms["k"] = k = checks.count("k", k)
-        own, own_ids = _checked(check_share(scores, ids, "scores"))
+        own, own_ids = _checked(check_own_rows(scores, ids, "scores"))
         call.count = min(k, len(own_ids))
     common = CommonType(comm, name, own)
     dtype = common.row_type.dtype
@@ -55,8 +55,8 @@ def select_top(
         return best[:count].to(common.device, dtype), best_ids[:count].to(ids_device)
 
 
-def _checked(share: Share) -> tuple[Tensor | None, Tensor]:
-    scores, ids = share
+def _checked(given: OwnRows) -> tuple[Tensor | None, Tensor]:
+    scores, ids = given
     if scores is None or len(scores) == 0:
         no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
         return None if scores is None else scores.detach().flatten(), no_ids

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 from instep import _core
 from instep._comm.packing import Codec
-from instep._job.lookup import Group, communicator_of
+from instep._job.lookup import Group, acting_alone, communicator_of
 from instep._support import checks
 
 T = TypeVar("T")
@@ -115,7 +115,8 @@ def once(fn: Callable[[], T], *, per: str = "job", group: Group = None) -> T:
     """Runs `fn()` on one rank while the others wait, however long it takes. Collective.
 
     Args:
-        fn: Takes no arguments, makes no collective calls, and returns anything that pickles.
+        fn: Takes no arguments, and returns anything that pickles. Inside it instep's calls act
+            alone, as in a plain process; it makes no call of `torch.distributed`.
         per: "job" runs it on rank 0; "host" on the lowest rank of each host.
         group: A torch process group; by default all ranks.
 
@@ -132,5 +133,10 @@ def once(fn: Callable[[], T], *, per: str = "job", group: Group = None) -> T:
         checks.choice("per", per, ("job", "host"))
         checks.function("fn", fn)
     codec = Codec(keeps_own=True)
-    _core.once(comm.core, per == "host", fn, codec)
+
+    def work() -> T:
+        with acting_alone(comm):
+            return fn()
+
+    _core.once(comm.core, per == "host", work, codec)
     return cast(T, codec.values[0])

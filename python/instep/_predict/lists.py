@@ -39,17 +39,22 @@ class Lists:
             if isinstance(column, list):
                 self._of_samples.add(at)
 
-    def undecided(self) -> dict[Path, int]:
-        """The lists that could be either in every batch, and the one size of those batches."""
+    def require_decided(self) -> None:
+        """In batches of one, a list of one item is one of samples."""
         sizes: dict[Path, list[int]] = {}
         for path, samples in self._either:
             sizes.setdefault(path, []).append(samples)
-        of_samples = self._of_samples | {path for path in sizes if len(sizes[path]) > 1}
-        return {
-            path: sizes[path][0]
-            for path in sizes.keys() - self.structure
-            if all(path[:length] not in of_samples for length in range(len(path) + 1))
+        of_samples = self._of_samples | {
+            path for path, seen in sizes.items() if len(seen) > 1 or seen == [1]
         }
+        for path in sorted(sizes.keys() - self.structure, key=repr):
+            if all(path[:length] not in of_samples for length in range(len(path) + 1)):
+                raise ValueError(
+                    f"predict() cannot tell whether the list in the output{pytree.subscripts(path)}"
+                    f" has an item for each sample: it has {sizes[path][0]} items of as many rows "
+                    "in every batch of that size. Return a model's heads as a tuple; for a list of "
+                    "samples, stack them or choose another batch_size"
+                )
 
 
 def _could_be_structure(items: list[Any], samples: int) -> bool:

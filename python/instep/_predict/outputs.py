@@ -40,15 +40,12 @@ def columns_of(
     output: Any, structure: Collection[Path] = (), path: Path = ()
 ) -> tuple[Columns, Callable[[Mapping[Path, Any]], Any]]:
     """Like `pytree.flatten`. It enters only the lists whose paths are in `structure`."""
-    if path in structure and isinstance(output, list):
-        parts = [columns_of(item, structure, (*path, at)) for at, item in enumerate(output)]
-        found = {key: column for columns, _ in parts for key, column in columns.items()}
-        return found, lambda new: [build(new) for _, build in parts]
-    leaves, build = pytree.flatten(output, is_column, subclasses=False, path=path)
-    inner = {at: columns_of(leaves.pop(at), structure, at) for at in [*leaves] if at in structure}
-    for columns, _ in inner.values():
-        leaves.update(columns)
-    return leaves, lambda new: build({**new, **{at: each(new) for at, (_, each) in inner.items()}})
+    return pytree.flatten(
+        output,
+        lambda at, each: is_column(each) and at not in structure,
+        subclasses=False,
+        path=path,
+    )
 
 
 def own_copy(output: Any) -> Any:

@@ -1,7 +1,6 @@
 """Runs a function over a dataset on all ranks, each sample once."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,8 +19,6 @@ from instep._predict.lists import Lists
 from instep._predict.lockstep import lockstep
 from instep._predict.replica import Replica, drawn_seed
 from instep._support import checks, rng
-from instep._support.errors import Error, RemoteError
-from instep._support.warn import warn
 from instep._torch import pytree
 
 _NAME = "predict"
@@ -63,7 +60,7 @@ def predict(
 
     Raises:
         TypeError, ValueError: An argument or an output is bad; or, on every rank, the outputs
-            differ in dtype or trailing shape.
+            differ in dtype or trailing shape, or a list could be samples or heads.
         RemoteError: Another rank had such an error or too little memory, or its `fn` or dataset
             raised. The ranks stop early, and the group stays usable.
         MismatchError: The ranks differ in their data, `root`, `eval`, or the model's weights.
@@ -78,34 +75,11 @@ def predict(
         lists.note(output, len(ids))
         kept[int(ids[0])] = outputs.own_copy(output)
 
-    run = functools.partial(predict_share, comm, _NAME, fn, dataset, model=model, eval=eval)
-    run(None, keep, batch_size=batch_size, progress=progress, **data_loader_args)
+    data_loader_args.update(batch_size=batch_size, model=model, eval=eval, progress=progress)
+    predict_share(comm, _NAME, fn, dataset, None, keep, **data_loader_args)
     lists = Lists(comm.all_gather(_NAME, lists))
-    if lists.undecided():
-        with comm.agree(_NAME) as larger:
-            larger.flag = min(batch_size, len(dataset)) > 1
-        if larger.flag:
-            lists = _after_a_probe(comm, lists, functools.partial(run, **data_loader_args))
+    lists.require_decided()
     return _gathered(comm, root, kept, lists.structure)
-
-
-def _after_a_probe(comm: Communicator, lists: Lists, run: Callable[..., None]) -> Lists:
-    """Shows `fn` one batch of another size. Its output and its random draws are dropped."""
-    path, samples = min(lists.undecided().items(), key=repr)
-    batch = torch.arange(1 if samples > 1 else 2, device="cpu")
-    once = {"batch_size": len(batch), "progress": False, "generator": None}
-    try:
-        with rng.kept():
-            run(batch.repeat(comm.size), lambda ids, output: lists.note(output, len(ids)), **once)
-    except Exception as error:
-        if isinstance(error, Error) and not isinstance(error, RemoteError):
-            raise
-        if samples > 1:
-            warn(
-                f"predict() takes the list in the output{pytree.subscripts(path)} to have an item "
-                "for each sample. If its items are a model's heads, return them as a tuple"
-            )
-    return Lists(comm.all_gather(_NAME, lists))
 
 
 def _gathered(

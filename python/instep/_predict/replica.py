@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 
 from instep._comm.communicator import Communicator
+from instep._model.buffers import copy_buffers_from
 from instep._model.comparison import ROUNDING, require_same_values
+from instep._model.ddp import without_ddp
 from instep._support import checks, rng
 from instep._torch import objects
 
@@ -49,36 +50,21 @@ class Replica:
         """Collective. Compares the weights, and takes rank 0's buffers."""
         if self._model is not None and not self.sharded:
             require_same_values(comm, name, self._model.named_parameters(), ROUNDING)
-        if self._buffers and comm.size > 1:
-            leading = comm.broadcast(name, self._buffers)
-            with comm.agree(name), torch.no_grad():
-                for key, buffer in self._buffers.items() if comm.rank else ():
-                    _adopt(buffer, leading[key].to(buffer.device))
+        if self._model is not None and self._buffers:
+            copy_buffers_from(comm, name, self._model, 0)
 
     @contextlib.contextmanager
     def predicting(self) -> Iterator[None]:
         """Eval mode and no gradients. DDP is silent, as ranks run different numbers of batches."""
         model = self._model if self._eval else None
-        saved = [(module, "training", module.training) for module in self._modules.values()]
-        for module in self._modules.values():
-            if isinstance(module, DistributedDataParallel):
-                for flag in ("require_forward_param_sync", "require_backward_grad_sync"):
-                    saved.append((module, flag, getattr(module, flag)))
-                    setattr(module, flag, False)
+        modes = {module: module.training for module in self._modules.values()}
         try:
             if model is not None:
                 model.eval()
-            with torch.no_grad(), rng.kept():
+            with without_ddp(self._modules.values()), torch.no_grad(), rng.kept():
                 yield
         finally:
             if model is not None:
-                model.train(saved[0][2])  # An override of train() may have more to undo.
-            for module, flag, value in saved:
-                setattr(module, flag, value)
-
-
-def _adopt(buffer: Tensor, value: Tensor) -> None:
-    if (value.shape, value.dtype) != (buffer.shape, buffer.dtype):
-        buffer.data = value
-    elif buffer.layout != torch.strided or not torch.equal(buffer, value):
-        buffer.copy_(value)  # Only if needed: a graph may have saved this buffer.
+                model.train(modes[model])  # An override of train() may have more to undo.
+            for module, mode in modes.items():
+                module.training = mode

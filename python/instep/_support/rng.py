@@ -1,8 +1,6 @@
 """The global random generators: torch's on the CPU and on devices, NumPy's and Python's."""
 
 import contextlib
-import ctypes
-import functools
 import hashlib
 import random
 import sys
@@ -16,7 +14,6 @@ Kind = Literal["gpu", "numpy", "python"]
 
 _WORD = (1 << 32) - 1
 _GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio, whose multiples spread most evenly.
-_HEADER = object.__basicsize__
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -110,40 +107,8 @@ def kept(devices: Iterable[torch.device] = (), *, without: Collection[Kind] = ()
 def seeded(seed: int, *, without: Collection[Kind] = ()) -> Iterator[None]:
     """Seeds the generators, with 32 bits, for the block.
 
-    Those in `without` run on untouched: released calls leave them to the program's own seed.
+    Those in `without` run on untouched.
     """
     with kept(without=without):
         seed_all(seed, without=without)
         yield
-
-
-class Mark:
-    """Tells whether anything has drawn, in a tenth of the time that two RandomStates would take."""
-
-    def __init__(self) -> None:
-        self._generators = (torch.default_generator, *_gpu_generators())
-        self._states = [generator.get_state() for generator in self._generators]
-        self._images = _images(self._states)
-
-    def has_moved(self) -> bool:
-        return self._images != _images([generator.get_state() for generator in self._generators])
-
-    def rewind_torch(self) -> None:
-        for generator, state in zip(self._generators, self._states, strict=True):
-            generator.set_state(state)
-
-
-def _images(states: list[torch.Tensor]) -> list[object]:
-    python = random.seed.__self__  # type: ignore[attr-defined]
-    images = [python.gauss_next, _memory_of(python).raw]
-    if numpy_random := _numpy_random():
-        images.append(_memory_of(numpy_random.rand.__self__).raw)
-        images.append(_memory_of(numpy_random.get_bit_generator()).raw)
-    return images + [ctypes.string_at(state.data_ptr(), state.nbytes) for state in states]
-
-
-@functools.lru_cache(8)  # Its keys keep the generators alive.
-def _memory_of(generator: object) -> ctypes.Array[ctypes.c_char]:
-    """Python's and NumPy's generators hold their state inline, but export it word by word."""
-    size = type(generator).__basicsize__ - _HEADER
-    return (ctypes.c_char * size).from_address(id(generator) + _HEADER)

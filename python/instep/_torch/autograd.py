@@ -12,9 +12,9 @@ def runs_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def gradient_type(leaf: Tensor) -> torch.dtype:
-    """The leaf's `grad_dtype`, where torch has that and it is set."""
-    return getattr(leaf, "grad_dtype", None) or leaf.dtype
+def gradient_type(leaf: Tensor) -> torch.dtype | None:
+    """The leaf's `grad_dtype`, where torch has that. None allows any."""
+    return getattr(leaf, "grad_dtype", leaf.dtype)
 
 
 def zero_gradient(leaf: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The private parts of tensors, modules and loader workers."""
 
+import ctypes
 import sys
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from torch._tensor import _rebuild_from_type_v2
 from torch._utils import _get_obj_state
 from torch.utils.data import get_worker_info
+
+from instep._support import files
 
 
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
@@ -90,6 +93,13 @@ def is_plain_and_dense(tensor: Tensor) -> bool:
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and tensor.dtype not in (torch.uint16, torch.uint32, torch.uint64)
     )
+
+
+def checksum(tensor: Tensor, total: int = 0) -> int:
+    """Of its bytes in row-major order, going on from `total`."""
+    plain = tensor.detach().cpu().contiguous()
+    memory = (ctypes.c_char * plain.nbytes).from_address(plain.data_ptr())
+    return files.checksum(memory, total) if plain.nbytes else total
 
 
 def _same(tensor: Tensor) -> Tensor:

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instep._model import layout
 from instep._model.buffer_changes import BufferChanges
+from instep._model.ddp import without_ddp
+from instep._model.slots import gradient_slots
 from instep._support import checks, rng
 from instep._support.warn import warn
 from instep._torch.autograd import leaves_of
 from instep._train import gradients
-from instep._train.micro_batches import MicroBatch, Share, gradient_slots
+from instep._train.micro_batches import MicroBatch, Share
 
 NAME = "Steps.backward"
 
@@ -31,7 +32,7 @@ def backward_over(
     comm = share.comm
     with contextlib.ExitStack() as stack:
         with comm.agree(NAME):
-            stack.enter_context(layout.without_ddp(model))
+            stack.enter_context(without_ddp(model.modules()))
             stack.enter_context(gradients.NewGradients()).watch(parameters)
             buffers = stack.enter_context(BufferChanges(model))
             slots = gradient_slots(parameters) + buffers.slots

@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from instep import _core
 from instep._comm.communicator import Communicator
-from instep._job.lookup import Group
+from instep._comm.pool import Pool
 from instep._model.buffers import SavedBuffers
 from instep._model.layout import devices_of
+from instep._model.slots import gradient_slots
 from instep._ops.row_plan import RowType, check_ids, check_rows
 from instep._support.rng import RandomState
 from instep._torch import pytree
 from instep._torch.pytree import Path, tree_leaves, tree_map_only
-from instep._train.gradients import NewGradients, backward, sum_over_ranks
+from instep._train.gradients import NewGradients, backward, set_gradients, take_gradients
 from instep._train.heap import HeapTrimmer
+from instep._train.pairwise_sum import PairwiseSum
 
 NAME = "global_step"
 
@@ -99,9 +102,17 @@ class Encoding:
             random_state.restore()
         buffers.restore()
 
-    def sum_gradients(self, comm: Communicator, group: Group, parameters: list[Tensor]) -> None:
-        """Collective."""
-        sum_over_ranks(comm, NAME, group, parameters)
+    def sum_gradients(self, comm: Communicator, parameters: list[Tensor]) -> None:
+        """Collective. Each rank's gradient is one term."""
+        if comm.size == 1:
+            return
+        with comm.agree(NAME):
+            slots, pool = gradient_slots(parameters), Pool(_core.pool_of(comm.core))
+            total = PairwiseSum(comm, NAME, [1] * comm.size, slots, pool)
+            total.add(take_gradients(parameters))
+        sums = total.finish()
+        with comm.agree(NAME):
+            set_gradients(parameters, sums)
 
     def _by_batch(self, rows: Rows) -> list[Rows]:
         split = {path: each.split(self._lengths) for path, each in rows.items()}

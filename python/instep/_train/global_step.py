@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._job.lookup import Group, communicator_of
 from instep._model import layout
-from instep._model.buffers import SavedBuffers, buffers_of, load_buffers
+from instep._model.buffers import SavedBuffers, copy_buffers_from
 from instep._model.comparison import ROUNDING, require_same_values
+from instep._model.ddp import without_ddp
 from instep._ops.row_plan import check_expect
 from instep._support import checks
 from instep._train import gradients
@@ -68,55 +68,60 @@ def global_step(
             `requires_grad`, or in the encoder's weights.
     """
     step = batches if isinstance(batches, Step) else None
-    group = step._group if step and group is None else group
-    comm = communicator_of(group)
-    with comm.agree(NAME, recompute=bool(recompute), grad=torch.is_grad_enabled()) as call:
-        call.terms["root"] = root = comm.check_root(root)
-        call.terms["expect"] = expect = check_expect(expect)
-        call.terms.update(step=step is not None, scaler=scaler is not None)
-        if comm.rank == root:
-            checks.function("head_loss", head_loss)
-        if step and communicator_of(step._group) is not comm:
-            raise ValueError("the step was dealt to the ranks of another group")
-        model = _as_one_model(encoder, head)
-        if step or comm.size > 1:
-            layout.refuse_communicating(NAME, model)
-        outline = {"head": "None" if head is None else "given"}
-        outline.update(layout.outline_of(model, in_full=step is not None))
-        parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
-        scale = gradients.check_scaler(scaler, parameters)
-        initial = SavedBuffers(model)
-    layout.require_same_outline(comm, NAME, outline)
-    # The head runs on the root alone, so its other replicas do not matter.
-    if step:
-        step._compare(comm, NAME, encoder, scaler)
-    else:
-        require_same_values(comm, NAME, encoder.named_parameters(), ROUNDING)
+    with step._transaction() if step else contextlib.nullcontext():
+        group = step._group if step and group is None else group
+        comm = communicator_of(group)
+        with comm.agree(NAME, recompute=bool(recompute), grad=torch.is_grad_enabled()) as call:
+            call.terms["root"] = root = comm.check_root(root)
+            call.terms["expect"] = expect = check_expect(expect)
+            call.terms.update(step=step is not None, scaler=scaler is not None)
+            if comm.rank == root:
+                checks.function("head_loss", head_loss)
+            if step and communicator_of(step._group) is not comm:
+                raise ValueError("the step was dealt to the ranks of another group")
+            model = _as_one_model(encoder, head)
+            if step or comm.size > 1:
+                layout.refuse_communicating(NAME, model)
+            outline = {"head": "None" if head is None else "given"}
+            outline.update(layout.outline_of(model, in_full=step is not None))
+            parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
+            scale = gradients.check_scaler(scaler, parameters)
+            initial = SavedBuffers(model)
+        layout.require_same_outline(comm, NAME, outline)
+        # The head runs on the root alone, so its other replicas do not matter.
+        if step:
+            step._compare(comm, NAME, encoder, scaler)
+        else:
+            require_same_values(comm, NAME, encoder.named_parameters(), ROUNDING)
 
-    with gradients.NewGradients() as new, layout.without_ddp(model), _restored_on_failure(initial):
-        new.watch(parameters)
-        encoding = (
-            StepEncoding(model, new, recompute, step._share(comm), parameters, root)
-            if step
-            else Encoding(model, new, recompute)
-        )
-        with Progress(comm, NAME, None, progress) as bar, comm.agree(NAME):
-            rows, ids = encoding.forward(() if batches is None else batches, bar.advance)
-        junction = Junction(comm, encoding, rows, ids, root, expect, model.devices())
-        encoding.settle_buffers()
+        with (
+            gradients.NewGradients() as new,
+            without_ddp(model.modules()),
+            _restored_on_failure(initial),
+        ):
+            new.watch(parameters)
+            encoding = (
+                StepEncoding(model, new, recompute, step._share(comm), parameters, root)
+                if step
+                else Encoding(model, new, recompute)
+            )
+            with Progress(comm, NAME, None, progress) as bar, comm.agree(NAME):
+                rows, ids = encoding.forward(() if batches is None else batches, bar.advance)
+            junction = Junction(comm, encoding, rows, ids, root, expect, model.devices())
+            encoding.settle_buffers()
 
-        with comm.agree(NAME):
-            result = None
-            if comm.rank == root and head_loss is not None:
-                with encoding.around_head():
-                    result = _run_head(head_loss(junction.take_embeddings()), scale, new)
-        result = comm.broadcast(NAME, result, root)
-        if own_gradients := junction.pass_back():
             with comm.agree(NAME):
-                encoding.backward(own_gradients, initial)
-        encoding.sum_gradients(comm, group, parameters)
-        _share_buffers(comm, model, root)
-    return result
+                result = None
+                if comm.rank == root and head_loss is not None:
+                    with encoding.around_head():
+                        result = _run_head(head_loss(junction.take_embeddings()), scale, new)
+            result = comm.broadcast(NAME, result, root)
+            if own_gradients := junction.send_back():
+                with comm.agree(NAME):
+                    encoding.backward(own_gradients, initial)
+            encoding.sum_gradients(comm, parameters)
+            copy_buffers_from(comm, NAME, model, root)
+        return result
 
 
 class _Model(nn.Module):
@@ -162,10 +167,3 @@ def _run_head(result: Any, scale: Callable[[Tensor], Tensor], new: gradients.New
         gradients.backward([scale(loss)])
     value = float(loss.item())
     return (value, result[1]) if has_extras else value
-
-
-def _share_buffers(comm: Communicator, model: nn.Module, root: int) -> None:
-    buffers = comm.broadcast(NAME, buffers_of(model), root)
-    with comm.agree(NAME):
-        if comm.rank != root:
-            load_buffers(model, buffers)

@@ -1,27 +1,14 @@
-"""One step's gradients: kept apart from earlier ones, summed over ranks, then added or dropped."""
+"""One step's gradients: kept apart from earlier ones, and then added or dropped."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from instep import _core
-from instep._comm.communicator import Communicator
-from instep._comm.shared import Pool
-from instep._job.lookup import Group
-from instep._ops.nccl import nccl_carries
 from instep._support import checks
-from instep._torch.autograd import gradient_type, leaves_of, zero_gradient
-
-T = TypeVar("T")
-
-_BUCKET_BYTES = 16 << 20
-UNUSED, SPARSE, DENSE = range(3)  # A parameter's gradient is the highest of the ranks' kinds.
-# With `grad_dtype=None` a gradient has any type, and the widest of the ranks' is taken.
-_TYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from instep._torch.autograd import gradient_type, leaves_of
 
 
 class NewGradients:
@@ -74,7 +61,9 @@ def take_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:
 @torch.no_grad()
 def set_gradients(parameters: Sequence[Tensor], values: Sequence[Tensor | None]) -> None:
     for parameter, value in zip(parameters, values, strict=True):
-        parameter.grad = None if value is None else value.to(gradient_type(parameter))
+        parameter.grad = (
+            None if value is None else value.to(gradient_type(parameter) or value.dtype)
+        )
 
 
 def check_scaler(scaler: Any, parameters: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
@@ -102,91 +91,3 @@ def nothing_to_train(name: str) -> ValueError:
         "the loss depends on nothing that requires grad. If that is meant, as in an evaluation, "
         f"call {name}() under torch.no_grad()"
     )
-
-
-@torch.no_grad()
-def sum_over_ranks(
-    comm: Communicator, name: str, group: Group, parameters: Sequence[Tensor]
-) -> None:
-    """Gives each parameter the sum of the ranks' gradients; None if no rank has one."""
-    if comm.size == 1:
-        return
-    states = [
-        (kind_of(each.grad), _type_of(each.grad), not nccl_carries(group, each.device))
-        for each in parameters
-    ]
-    agreed = torch.tensor(states, dtype=torch.uint8, device="cpu")
-    comm.core.all_reduce(agreed, "max", f"{name}()")
-    sparse: list[Tensor] = []
-    dense: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
-    with comm.agree(name):
-        for parameter, (kind, widest, by_core) in zip(parameters, agreed.tolist(), strict=True):
-            if kind == SPARSE:
-                sparse.append(parameter)
-            elif kind == DENSE:
-                own = parameter.grad
-                own = zero_gradient(parameter) if own is None else own.to_dense()
-                parameter.grad = own = own.to(_TYPES[widest] or own.dtype)
-                dense.setdefault((own.dtype, by_core), []).append(own)
-    for (_, by_core), gradients in dense.items():
-        for bucket in buckets_of(gradients, [each.nbytes for each in gradients]):
-            _sum_bucket(comm, name, group, bucket, by_core)
-    if sparse:
-        _sum_sparse(comm, name, sparse)
-
-
-def kind_of(gradient: Tensor | None) -> int:
-    if gradient is None:
-        return UNUSED
-    return DENSE if gradient.layout == torch.strided else SPARSE
-
-
-def _type_of(gradient: Tensor | None) -> int:
-    return _TYPES.index(gradient.dtype) if gradient is not None and gradient.dtype in _TYPES else 0
-
-
-def buckets_of(items: list[T], sizes: list[int]) -> list[list[T]]:
-    buckets: list[list[T]] = [[]]
-    filled = 0
-    for item, nbytes in zip(items, sizes, strict=True):
-        if buckets[-1] and filled + nbytes > _BUCKET_BYTES:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(item)
-        filled += nbytes
-    return buckets
-
-
-def _sum_bucket(
-    comm: Communicator, name: str, group: Group, bucket: list[Tensor], by_core: bool
-) -> None:
-    first = bucket[0]
-    device = torch.device("cpu") if by_core else first.device
-    in_place = len(bucket) == 1 and first.is_contiguous() and first.device == device
-    with comm.agree(name) as copied:
-        copied.flag = not in_place
-        if in_place:
-            flat = first.view(-1)
-        else:
-            pool, count = Pool(_core.pool_of(comm.core)), sum(each.numel() for each in bucket)
-            flat = pool.empty(count, first.dtype, device)
-            torch.cat([each.reshape(-1).to(device) for each in bucket], out=flat)
-    if by_core:
-        comm.core.all_reduce(flat, "sum", f"{name}()")
-    else:
-        dist.all_reduce(flat, group=group)
-    if copied.flag:
-        with comm.agree(name):
-            parts = flat.split([each.numel() for each in bucket])
-            for gradient, part in () if in_place else zip(bucket, parts, strict=True):
-                gradient.copy_(part.view_as(gradient))
-
-
-def _sum_sparse(comm: Communicator, name: str, parameters: list[Tensor]) -> None:
-    with comm.agree(name):
-        own = [each.grad if each.grad is None else each.grad.cpu() for each in parameters]
-    everyone = comm.all_gather(name, own)
-    with comm.agree(name):
-        for parameter, *parts in zip(parameters, *everyone, strict=True):
-            first, *others = [part for part in parts if part is not None]
-            parameter.grad = sum(others, first).to(parameter.device)

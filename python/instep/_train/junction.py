@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from instep._comm.communicator import Communicator
-from instep._ops.row_plan import RowPlan, Share, require_alike
+from instep._comm.mismatch import require_alike
+from instep._ops.row_plan import OwnRows, RowPlan
 from instep._torch import pytree
 from instep._torch.pytree import Path
 from instep._train.encoding import NAME, Encoding, Rows
@@ -38,7 +39,7 @@ class Junction:
             structure = self._build and self._build(dict.fromkeys(paths, 0))
             self._build = pytree.flatten(comm.broadcast(NAME, structure, giver))[1]
         self._plans = {
-            path: RowPlan(comm, NAME, Share(rows.get(path), ids), root, expect, devices)
+            path: RowPlan(comm, NAME, OwnRows(rows.get(path), ids), root, expect, devices)
             for path in paths
         }
         self._embeddings = {path: plan.gather(rows.get(path)) for path, plan in self._plans.items()}
@@ -50,11 +51,11 @@ class Junction:
         anchors = {path: torch.empty(0, requires_grad=path in self._live) for path in self._plans}
         return self._build({path: _Join.apply(x, self, path) for path, x in anchors.items()})
 
-    def pass_back(self) -> Rows:
+    def send_back(self) -> Rows:
         """Collective. The gradients of this rank's rows, for each output that has one."""
         reached = self._comm.broadcast(NAME, list(self._gradients), self._root)
         return {
-            path: plan.pass_back(self._gradients.pop(path, None))
+            path: plan.send_back(self._gradients.pop(path, None))
             for path, plan in self._plans.items()
             if path in reached
         }

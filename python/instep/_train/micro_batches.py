@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from instep._comm.communicator import Communicator
-from instep._comm.shared import Pool
-from instep._job.lookup import Group
+from instep._comm.pool import Pool
 from instep._loading.fetching import Batch
-from instep._torch.autograd import gradient_type
-from instep._train.pairwise_sum import PairwiseSum, Slot
+from instep._model.slots import Slot
+from instep._train.pairwise_sum import PairwiseSum
 
 
 class MicroBatch(NamedTuple):
@@ -23,7 +20,6 @@ class MicroBatch(NamedTuple):
 
 class Share(NamedTuple):
     comm: Communicator
-    group: Group
     counts: list[int]
     """Each rank's number of micro-batches."""
     samples: int
@@ -34,11 +30,7 @@ class Share(NamedTuple):
 
     def new_sum(self, name: str, slots: list[Slot], counts: list[int] | None = None) -> PairwiseSum:
         """By default with a term for each micro-batch."""
-        return PairwiseSum(self.comm, name, self.group, counts or self.counts, slots, self.pool)
+        return PairwiseSum(self.comm, name, counts or self.counts, slots, self.pool)
 
     def weight(self, micro_batch: MicroBatch) -> float:
         return len(micro_batch.places) / self.samples
-
-
-def gradient_slots(parameters: Sequence[Tensor]) -> list[Slot]:
-    return [Slot(each, gradient_type(each)) for each in parameters]

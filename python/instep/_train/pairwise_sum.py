@@ -1,9 +1,8 @@
-"""Sums of tensors over a step's micro-batches, whose bits do not depend on the number of ranks.
+"""The one sum of gradients. Its bits depend on the terms' order, and not on who has which.
 
 The core fixes the tree, and finishes it on the CPU. A device adds by the same plan.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -12,41 +11,13 @@ from torch import Tensor
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._comm.shared import Pool
-from instep._job.lookup import Group
-from instep._ops.nccl import nccl_carries
+from instep._comm.pool import Pool
+from instep._model.slots import ALIGNMENT, Slot, Term
 from instep._torch import objects
-from instep._train.gradients import DENSE, SPARSE, buckets_of, kind_of
 
-Term = list[Tensor | None]
-"""A tensor for each slot; None adds nothing."""
-
-_ALIGNMENT = 16  # Elements. A GPU's reductions round differently at another alignment.
+_BUCKET_BYTES = 16 << 20
 _CPU = torch.device("cpu")
-
-
-class Slot:
-    """What a sum is for. It gets the shape, strides and device of `like`."""
-
-    __slots__ = ("device", "dtype", "room", "shape", "strides")
-
-    def __init__(self, like: Tensor, dtype: torch.dtype | None = None) -> None:
-        self.shape, self.device, self.dtype = like.shape, like.device, _wide(dtype or like.dtype)
-        if like.layout is not torch.strided:
-            like = torch.empty(self.shape, device="meta")
-        elif not like.is_contiguous():
-            like = torch.empty_like(like, device="meta")  # The same order, without gaps.
-        self.strides = like.stride()
-        self.room = (-(-like.numel() // _ALIGNMENT) or 1) * _ALIGNMENT
-
-
-@functools.cache
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    if dtype.is_complex:
-        return dtype if dtype == torch.complex128 else torch.complex64
-    if dtype.is_floating_point:
-        return dtype if dtype == torch.float64 else torch.float32
-    return torch.int64
+_UNUSED, _SPARSE, _DENSE = range(3)  # A sum is of the highest kind among its terms.
 
 
 class PairwiseSum:
@@ -56,12 +27,11 @@ class PairwiseSum:
         self,
         comm: Communicator,
         name: str,
-        group: Group,
         counts: list[int],
         slots: list[Slot],
         pool: Pool,
     ) -> None:
-        self._comm, self._name, self._group, self._slots = comm, name, group, slots
+        self._comm, self._name, self._slots = comm, name, slots
         self._plan, self._empty = _core.PairwiseSum(counts), pool.empty
         self._next = sum(counts[: comm.rank])
         self._parts: list[Term] = []
@@ -82,16 +52,14 @@ class PairwiseSum:
         sums: Term = [None] * len(self._slots)
         dense: dict[tuple[torch.dtype, bool], list[int]] = {}
         for at, slot in enumerate(self._slots):
-            if kinds[at] == DENSE:
+            if kinds[at] == _DENSE:
                 dense.setdefault((slot.dtype, by_core[at]), []).append(at)
         flats = [
             (bucket, self._sum_bucket(bucket, is_staged))
-            for (dtype, is_staged), members in dense.items()
-            for bucket in buckets_of(
-                members, [self._slots[at].room * dtype.itemsize for at in members]
-            )
+            for (_, is_staged), members in dense.items()
+            for bucket in self._buckets_of(members)
         ]
-        sparse = [at for at, kind in enumerate(kinds) if kind == SPARSE]
+        sparse = [at for at, kind in enumerate(kinds) if kind == _SPARSE]
         totals = self._sum_sparse(sparse) if sparse else []
         with self._comm.agree(self._name):
             for at, total in zip(sparse, totals, strict=True):
@@ -104,14 +72,26 @@ class PairwiseSum:
                     sums[at] = view if slot.device == slots[0].device else view.to(slot.device)
         return sums
 
+    def _buckets_of(self, members: list[int]) -> Iterator[list[int]]:
+        bucket: list[int] = []
+        filled = 0
+        for at in members:
+            nbytes = self._slots[at].room * self._slots[at].dtype.itemsize
+            if bucket and filled + nbytes > _BUCKET_BYTES:
+                yield bucket
+                bucket, filled = [], 0
+            bucket.append(at)
+            filled += nbytes
+        yield bucket
+
     def _survey(self) -> tuple[list[int], list[bool]]:
         """Each slot's highest kind, and whether any rank would send it through the CPU."""
         count, comm = len(self._slots), self._comm
         if not count:
             return [], []
-        kinds = [max(map(kind_of, column)) for column in zip(*self._parts, strict=True)]
+        kinds = [max(map(_kind_of, column)) for column in zip(*self._parts, strict=True)]
         devices = [slot.device for slot in self._slots]
-        staged = {each: not nccl_carries(self._group, each) for each in set(devices)}
+        staged = {each: comm.device_group(each) is None for each in set(devices)}
         found = bytearray([*(kinds or [0] * count), *(staged[each] for each in devices)])
         comm.core.all_reduce(torch.frombuffer(found, dtype=torch.uint8), "max", f"{self._name}()")
         return list(found[:count]), [bool(each) for each in found[count:]]
@@ -120,7 +100,7 @@ class PairwiseSum:
         comm, slots = self._comm, [self._slots[at] for at in bucket]
         dtype, home = slots[0].dtype, slots[0].device
         device = _CPU if is_staged and comm.size > 1 else home
-        each = -(-sum(slot.room for slot in slots) // (comm.size * _ALIGNMENT)) * _ALIGNMENT
+        each = -(-sum(slot.room for slot in slots) // (comm.size * ALIGNMENT)) * ALIGNMENT
         # All memory comes first, so that a rank that lacks it leaves nobody waiting in NCCL.
         with comm.agree(self._name):
             own = []
@@ -139,15 +119,15 @@ class PairwiseSum:
         return output
 
     def _finish_on_device(self, own: list[Tensor], scratch: Tensor, output: Tensor) -> None:
-        nothing, size = output[:0], self._comm.size
+        nothing, size, group = output[:0], self._comm.size, self._comm.device_group(output.device)
         by_rank = scratch.split(self._plan.part_counts)
         for turn in range(max(self._plan.part_counts)):
             sent = list(own[turn].view(size, -1)) if turn < len(own) else [nothing] * size
             received = [slices[turn] if turn < len(slices) else nothing for slices in by_rank]
-            dist.all_to_all(received, sent, group=self._group)
+            dist.all_to_all(received, sent, group=group)
         for into, other in self._plan.last_additions:
             scratch[into].add_(scratch[other])
-        dist.all_gather_into_tensor(output, scratch[0], group=self._group)
+        dist.all_gather_into_tensor(output, scratch[0], group=group)
 
     def _sum_sparse(self, slots: list[int]) -> Term:
         with self._comm.agree(self._name):
@@ -159,6 +139,12 @@ class PairwiseSum:
             for into, other in self._plan.last_additions:
                 add_terms(parts[into], parts[other])
         return parts[0]
+
+
+def _kind_of(value: Tensor | None) -> int:
+    if value is None:
+        return _UNUSED
+    return _DENSE if value.layout == torch.strided else _SPARSE
 
 
 def _as_term(value: Tensor | None, slot: Slot) -> Tensor | None:

@@ -1,5 +1,6 @@
 """One global batch, as this rank's micro-batches."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from instep._comm.communicator import Communicator
-from instep._comm.shared import Pool
+from instep._comm.pool import Pool
 from instep._job.lookup import Group, communicator_of
 from instep._loading.fetching import Batch
 from instep._loading.passes import Loaded
@@ -46,6 +47,8 @@ class Step:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Any]]:
         """Local."""
+        if not self._loaded.of.is_trained:
+            self._loaded.of.counted = self._loaded.number + 1
         return ((self._ids_at(each.places), each.batch.content) for each in self._micro_batches())
 
     def backward(
@@ -77,6 +80,13 @@ class Step:
                 `loss_fn` raised. `.grad` and the buffers are as before, and the group stays usable.
             MismatchError: The ranks differ in their step, their data or their model.
         """
+        with self._transaction():
+            return self._backward(model, loss_fn, scaler)
+
+    def _transaction(self) -> contextlib.AbstractContextManager[None]:
+        return self._loaded.of.transaction(self._loaded.number)
+
+    def _backward(self, model: nn.Module, loss_fn: Callable[[Any], Any], scaler: Any) -> float:
         comm = communicator_of(self._group)
         with comm.agree(NAME, grad=torch.is_grad_enabled(), scaler=scaler is not None):
             checks.instance("model", model, nn.Module, "a torch.nn.Module")
@@ -109,9 +119,7 @@ class Step:
         span, deal = self._loaded.span, self._loaded.deal
         counts = [len(deal.numbers(span, rank)) for rank in range(comm.size)]
         head_seed = rng.Seeds(self._seed, "head").at(self._loaded.of.epoch, span.start)
-        return Share(
-            comm, self._group, counts, len(span), self._micro_batches(), head_seed, self._pool
-        )
+        return Share(comm, counts, len(span), self._micro_batches(), head_seed, self._pool)
 
     def _micro_batches(self) -> list[MicroBatch]:
         span, epoch = self._loaded.span, self._loaded.of.epoch

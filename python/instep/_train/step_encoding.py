@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from instep._comm.communicator import Communicator
-from instep._job.lookup import Group
 from instep._model.buffer_changes import BufferChanges
 from instep._model.buffers import SavedBuffers
+from instep._model.slots import gradient_slots
 from instep._support import rng
 from instep._train.encoding import NAME, Encoding, Rows
 from instep._train.gradients import NewGradients, set_gradients, take_gradients
-from instep._train.micro_batches import Share, gradient_slots
+from instep._train.micro_batches import Share
 from instep._train.pairwise_sum import add_terms
 
 
@@ -69,7 +69,7 @@ class StepEncoding(Encoding):
         if settled:
             settled.restore()
 
-    def sum_gradients(self, comm: Communicator, group: Group, parameters: list[Tensor]) -> None:
+    def sum_gradients(self, comm: Communicator, parameters: list[Tensor]) -> None:
         sums, of_head = self._sum.finish(), self._head_sum.finish()
         with comm.agree(NAME), torch.no_grad():
             add_terms(sums, of_head)

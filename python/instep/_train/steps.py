@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from instep._comm.communicator import Communicator
-from instep._comm.shared import Pool
+from instep._comm.pool import Pool
 from instep._job.lookup import Group, communicator_of
 from instep._loading.batches import GlobalBatches
 from instep._loading.passes import Passes
@@ -46,6 +46,7 @@ class Steps(Passes[MicroBatches]):
         instep.MismatchError: The ranks differ in their data, settings or sampler.
     """
 
+    __module__ = "instep"  # The name that pickles use.
     _name = "Steps"
     _threads: list[int] | None = None
 
@@ -63,7 +64,7 @@ class Steps(Passes[MicroBatches]):
         group: Group = None,
         **data_loader_args: Any,
     ) -> None:
-        self.micro_batch_size, self._pool = micro_batch_size, Pool()
+        self.micro_batch_size = micro_batch_size
         order = global_batch_size, shuffle, seed, drop_last, sampler, batch_sampler
         self._set_up(dataset, *order, group, data_loader_args)
         self._compare_threads(communicator_of(group))
@@ -74,9 +75,15 @@ class Steps(Passes[MicroBatches]):
         Raises:
             ValueError: A loaded position does not fit the dataset's length or the sampler's order.
         """
-        for loaded in self._pass():
+        for earlier, loaded in enumerate(self._pass()):
+            if earlier and not loaded.of.is_trained:  # The loop uses its steps in some other way.
+                loaded.of.counted = loaded.number + 1
             yield (step := Step(loaded, self._seed, self._group, self._check, self._pool))
             step._raise_unseen_error()
+
+    def _equip(self) -> None:
+        super()._equip()
+        self._pool = Pool()
 
     def _check_own_arguments(self) -> dict[str, Any]:
         self.micro_batch_size = checks.integer("micro_batch_size", self.micro_batch_size, 1)

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from instep import _core
 from instep._comm.communicator import Communicator
 from instep._job.lookup import Group, communicator_of
-from instep._ops.nccl import nccl_carries
 from instep._support import checks
 from instep.federated._state import State
 
@@ -37,13 +36,13 @@ def average(model: nn.Module, weight: float, *, group: Group = None) -> None:
         weight = checks.number("weight", weight)
         if weight > 0:
             _require_finite(state)
-        by_core.flag = not _suits_nccl(state, group)
+        by_core.flag = not _suits_nccl(comm, state)
     state.require_same(comm, _NAME)
     if by_core.flag:
         with state.writable_together(comm, _NAME) as tensors:
             _core.average(comm.core, tensors, weight)
     else:
-        _average_through_nccl(comm, state, weight, group)
+        _average_through_nccl(comm, state, weight)
 
 
 def _require_finite(state: State) -> None:
@@ -62,15 +61,15 @@ def _telling_values(tensor: Tensor) -> Tensor:
     return tensor.cpu().contiguous()
 
 
-def _suits_nccl(state: State, group: Group) -> bool:
+def _suits_nccl(comm: Communicator, state: State) -> bool:
     tensors = state.tensors()
     device = tensors[0].device
-    return nccl_carries(group, device) and all(
+    return comm.device_group(device) is not None and all(
         each.device == device and not each.is_complex() for each in tensors
     )
 
 
-def _average_through_nccl(comm: Communicator, state: State, weight: float, group: Group) -> None:
+def _average_through_nccl(comm: Communicator, state: State, weight: float) -> None:
     total = _core.total_weight(comm.core, weight)
     with comm.agree(_NAME):
         tensors = [tensor.detach() for tensor in state.tensors()]
@@ -80,7 +79,7 @@ def _average_through_nccl(comm: Communicator, state: State, weight: float, group
         if weight > 0:
             for part, tensor in pairs:
                 part.add_(tensor.double(), alpha=weight)
-    dist.all_reduce(vector, group=group)
+    dist.all_reduce(vector, group=comm.device_group(vector.device))
     with comm.agree(_NAME):
         vector.div_(vector.new_tensor(total))  # CUDA would multiply by a number's reciprocal.
         state.assign([part if like.is_floating_point() else part.round_() for part, like in pairs])

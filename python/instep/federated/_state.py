@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._comm.shared import Pool
+from instep._comm.pool import Pool
 from instep._support import checks
 
 _TYPES = {

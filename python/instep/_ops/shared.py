@@ -33,19 +33,3 @@ def shared_zeros(*size: int | Sequence[int], dtype: torch.dtype = torch.float32)
     if (nbytes := math.prod(shape) * dtype.itemsize) > sys.maxsize:
         raise MemoryError(f"instep could not allocate {nbytes} bytes of shared memory")
     return torch.frombuffer(_core.SharedBytes(nbytes), dtype=dtype).view(shape).detach()
-
-
-class Pool:
-    """Shared buffers for sums, which the next step uses again."""
-
-    def __init__(self, core: _core.SharedPool | None = None) -> None:
-        self._core = core or _core.SharedPool()
-
-    def empty(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """It comes back when its last view is gone. Devices have such a pool of their own."""
-        if device.type != "cpu" or not count:
-            return torch.empty(count, dtype=dtype, device=device)
-        return torch.frombuffer(self._core.take(count * dtype.itemsize), dtype=dtype)
-
-    def __reduce__(self) -> tuple[type["Pool"], tuple[()]]:
-        return Pool, ()
