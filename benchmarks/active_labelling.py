@@ -27,7 +27,8 @@ import torch
 
 import instep
 from instep._cli.bench.timing import Table, duration, require
-from instep.active._labelling.sheet import SIZE_LIMIT, SPARE_ROWS, read_sheet
+from instep._support import limits
+from instep.active._labelling.sheet import SPARE_ROWS, read_sheet
 from instep.active._labelling.vocabulary import Vocabulary
 
 SAMPLES = 10_000
@@ -80,7 +81,7 @@ def loop() -> Table:
 
 def sheets() -> Table:
     def filled(text: str) -> str:
-        return text * ((SIZE_LIMIT - 99) // len(text.encode()))
+        return text * ((limits.SHEET.size - 99) // len(text.encode()))
 
     def rows_of(cell: Callable[[int], str]) -> str:
         return "".join(f"{id % SAMPLES},{cell(id)}\n" for id in range(SPARE_ROWS + 2 * SAMPLES))

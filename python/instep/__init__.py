@@ -5,6 +5,7 @@ import torch as _  # noqa: F401
 
 from instep import _former_names, active, federated
 from instep._cache.prepare import prepare
+from instep._cache.prepared import Prepared
 from instep._job import backend as _backend
 from instep._job.init import init, rank, stragglers, world_size
 from instep._job.spawn import spawn
@@ -35,6 +36,7 @@ __all__ = [
     "Loader",
     "MismatchError",
     "PeerLostError",
+    "Prepared",
     "RemoteError",
     "ShardSampler",
     "Steps",

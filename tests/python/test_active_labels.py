@@ -243,7 +243,7 @@ def test_a_sample_that_is_found_nowhere(tmp_path):
     assert labelled("BCA") == "BbCcAa"
 
 
-def test_a_journal_and_sheets_of_the_first_release_gain_all_of_this(script):
+def test_a_journal_and_sheets_of_format_version_1_gain_all_of_this(script):
     lines = [
         {"format": "instep active-learning journal", "version": 1, "pool_size": 8},
         {"round": 0, "query": [5, 1, 2]},

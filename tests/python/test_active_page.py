@@ -16,8 +16,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from active_kit import cells, fill, impatient, visit  # noqa: F401
 from harness import free_port, torchrun
+from instep._support import limits
 from instep.active import CsvOracle, read_labels
-from instep.active._labelling.page.server import REQUEST_LIMIT, listen
+from instep.active._labelling.page.server import listen
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 PETS = ["cat", "dog", "fish"]
@@ -236,7 +237,7 @@ def test_only_the_page_itself_is_answered_and_only_from_the_folder(tmp_path):
             assert post(url, 0, CAT, headers=headers).status_code == 403
         for path in ("images/link.png", "images/..%2f..%2foutside.png", "..%2fserver.py"):
             assert requests.get(url + path, timeout=60).status_code == 404
-        large = {"Content-Length": str(REQUEST_LIMIT + 1)}
+        large = {"Content-Length": str(limits.PAGE_REQUEST.size + 1)}
         assert requests.get(f"{url}sheets", headers=large, timeout=60).status_code == 413
         for body in ("{", "5", '[{"id": null}]', json.dumps([{"id": 0, "was": None, "answer": 5}])):
             headers = {"Content-Type": "application/json"}

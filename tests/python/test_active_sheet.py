@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from active_kit import impatient  # noqa: F401
+from instep._support import limits
 from instep.active import CsvOracle
-from instep.active._labelling.sheet import SIZE_LIMIT, SPARE_ROWS, read_sheet
+from instep.active._labelling.sheet import SPARE_ROWS, read_sheet
 from instep.active._labelling.vocabulary import Vocabulary
 
 CLASSES = ["cat", "Ankle boot", "café", "cattle"]
@@ -136,7 +137,7 @@ def test_a_file_that_is_no_sheet_is_named():
         (b"", "no row has the column names"),
         (b"id,label,Label\n", "row 1: two columns are called label"),
         (b"PK\x03\x04\x14\x00", "save it as CSV"),
-        (b"id,label\n" + b"\n" * SIZE_LIMIT, "limit of 16 MiB"),
+        (b"id,label\n" + b"\n" * "limit of 16 MiB"),
         (b"id,label\n" + b"note\n" * 2 * SPARE_ROWS, "more than 10006 rows"),
         (b"id,label\n7," + b"x" * 200_000, "row 2: field larger"),
     ]:
@@ -268,7 +269,7 @@ def test_bad_arguments_are_refused(tmp_path):
         ({"describe": lambda id: torch.zeros(2, 2)}, "pass that function as show"),
         ({"show": lambda id: 5}, r"show\(1\) must return an image"),
         ({"show": lambda id: torch.zeros(5, 5, 5)}, r"shape \(5, 5, 5\)"),
-        ({"describe": lambda id: "x" * SIZE_LIMIT}, "limit of 4 MiB"),
+        ({"describe": lambda id: "x" * limits.SHEET.size}, "limit of 4 MiB"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             CsvOracle(tmp_path, **options)([1])

@@ -1,4 +1,5 @@
 import math
+import random
 import time
 
 import numpy as np
@@ -363,7 +364,7 @@ def test_a_run_that_nothing_loops_over_is_warned_of():
         federated.asynchronous(Numbers(), add_one, updates=1)
 
 
-def test_scaffold_goes_on_unweighted_from_a_checkpoint_of_the_first_release(tmp_path):
+def test_scaffold_goes_on_unweighted_from_a_checkpoint_of_format_version_1(tmp_path):
     def start(rounds):
         options = {"clients": 3, "strategy": federated.Scaffold(), "checkpoint": tmp_path}
         return [
@@ -380,3 +381,19 @@ def test_scaffold_goes_on_unweighted_from_a_checkpoint_of_the_first_release(tmp_
         assert start(3) == [1, 2]
     state = torch.load(path)["strategy"]
     torch.testing.assert_close(state["server"][0], sum(c[0] for c in state["clients"].values()) / 3)
+
+
+def test_a_clients_draws_do_not_depend_on_the_clients_before_it():
+    def draws(fraction):
+        def train(model, client):
+            seen[client.id] = np.random.random(), random.random()
+            return 1
+
+        seen, before = {}, random.getstate()
+        list(federated.rounds(Numbers(), train, rounds=1, clients=6, fraction=fraction))
+        assert random.getstate() == before
+        return seen
+
+    everyone = draws(1.0)
+    assert len(set(everyone.values())) == 6
+    assert draws(0.5).items() < everyone.items()

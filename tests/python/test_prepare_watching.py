@@ -87,14 +87,14 @@ def test_field_names_separators_and_the_cache_are_not_watched(series, monkeypatc
 
 
 @pytest.mark.parametrize("change", ["none", "copied with an old time", "removed"])
-def test_an_entry_of_release_0_1_holds_until_its_folder_changes(tmp_path, series, change):
-    def released_name(_, source: Source):
+def test_an_entry_of_format_version_1_holds_until_its_folder_changes(tmp_path, series, change):
+    def first_name(_, source: Source):
         text = json.dumps([source.identity, [None, None]])
         return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
     (tmp_path / "older").write_text("another export")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(EntryNames, "of", released_name)
+        patch.setattr(EntryNames, "of", first_name)
         patch.setattr("instep._cache.entries.FORMAT_VERSION", 1)
         assert builds({"image": series}, tmp_path / "c")
     time.sleep(0.02)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from instep._support import files
+from instep._support import files, limits
 
 FORMAT_VERSION = 2
 _MAGIC = b"instep\0p"
@@ -36,6 +36,7 @@ class Writer:
         file.seek(self._offset)
 
     def add(self, record: Iterable[Any]) -> None:
+        limits.ENTRY_INDEX.check(len(self._index) + _ROW.size, "the index of a source's samples")
         start, checksum = self._offset, 0
         for chunk in record:
             self._offset += self._file.write(chunk)
@@ -58,10 +59,13 @@ def summary_of(path: Path) -> Summary | None:
     try:
         with files.naming(path), path.open("rb", buffering=0) as file:
             summary, index = _read_header(file.fileno(), path)
-            rows = _read(file.fileno(), index, summary.samples * _ROW.size)
+            checksum, end = 0, index + summary.samples * _ROW.size
+            for start in range(index, end, limits.MIB):
+                rows = _read(file.fileno(), start, min(limits.MIB, end - start))
+                checksum = files.checksum(rows, checksum)
     except (FileNotFoundError, Damaged):
         return None
-    return summary if files.checksum(rows) == summary.checksum else None
+    return summary if checksum == summary.checksum else None
 
 
 def read_record(path: Path, expected: Summary, number: int) -> bytearray:
@@ -76,6 +80,7 @@ def read_record(path: Path, expected: Summary, number: int) -> bytearray:
         )
         if not _HEADER.size <= start < start + length <= index:
             raise Damaged
+        limits.SAMPLE.check(length, "it")
         record = _read(descriptor, start, length)
     finally:
         os.close(descriptor)
@@ -94,6 +99,7 @@ def _read_header(descriptor: int, path: Path) -> tuple[Summary, int]:
         raise Damaged
     if os.fstat(descriptor).st_size != index + samples * _ROW.size:
         raise Damaged
+    limits.ENTRY_INDEX.check(samples * _ROW.size, path)
     return Summary(samples, checksum), index
 
 

@@ -71,7 +71,8 @@ def prepare(
 
     Raises:
         TypeError: An argument or a sample is of a wrong type.
-        ValueError: The cache is of a newer instep, or hosts' own caches differ in their counts.
+        ValueError: A sample is past a limit of size or nesting, the cache is of a newer instep, or
+            hosts' own caches differ in their counts.
         OSError: The cache cannot be written. Finished sources are kept, as after an error in `fn`.
         instep.RemoteError: Another rank raised.
         instep.MismatchError: The ranks differ in `sources` or `version`.
@@ -203,6 +204,7 @@ def _find_sharing(comm: Communicator, writer: CacheWriter, survey: _Survey) -> l
 def _records_of(
     fn: Callable[[Any], Iterable[Any]], source: Any, allow_pickle: bool
 ) -> Iterator[list[Any]]:
+    name = f"a sample of the source {_brief.repr(source)}"
     try:
         samples = fn(source)
         if isinstance(samples, (str, bytes, Mapping)) or not (
@@ -210,7 +212,7 @@ def _records_of(
         ):
             raise TypeError(f"fn must yield samples, but it returned {type(samples).__name__}")
         for sample in samples:
-            yield encode(sample, allow_pickle)
+            yield encode(sample, name, allow_pickle)
     except Exception as error:
         if hasattr(error, "add_note"):  # From Python 3.11.
             error.add_note(f"while preparing the source {_brief.repr(source)}")

@@ -11,7 +11,9 @@ from torch.utils.data import Dataset
 
 from instep._cache import cache, entries, records
 from instep._cache.entries import Summary
-from instep._support import files
+from instep._support import files, limits
+
+_STATE_VERSION = 1
 
 
 class Prepared(Dataset[Any]):
@@ -23,6 +25,8 @@ class Prepared(Dataset[Any]):
         counts: The number of samples of each source, in source order.
         folder: The folder inside the cache that holds this version's files.
     """
+
+    __module__ = "instep"
 
     def __init__(
         self,
@@ -37,6 +41,20 @@ class Prepared(Dataset[Any]):
         self._names, self._summaries, self._sources = names, summaries, sources
         self._starts = [0, *itertools.accumulate(self.counts)]
         self._allow_pickle = allow_pickle
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values, so that no class but this one has to keep its name."""
+        state = dict(vars(self))
+        state.update(folder=str(self.folder), _summaries=list(map(tuple, self._summaries)))
+        return {"version": _STATE_VERSION, "attributes": state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_names" not in state:  # Otherwise it has no version, and is the attributes themselves.
+            files.require_version("the pickled Prepared", state["version"], _STATE_VERSION)
+            state = state["attributes"]
+        vars(self).update(state)
+        self.folder = Path(state["folder"])
+        self._summaries = [Summary(*each) for each in state["_summaries"]]
 
     def __len__(self) -> int:
         """The number of samples of all sources."""
@@ -56,9 +74,10 @@ class Prepared(Dataset[Any]):
         at = bisect.bisect_right(self._starts, index) - 1
         number, path = index - self._starts[at], cache.entry_path(self.folder, self._names[at])
         try:
-            with files.naming(path):
-                record = entries.read_record(path, self._summaries[at], number)
-            return records.decode(record, self._allow_pickle)
+            with limits.SAMPLE.guard("it"):
+                with files.naming(path):
+                    record = entries.read_record(path, self._summaries[at], number)
+                return records.decode(record, self._allow_pickle)
         except FileNotFoundError:
             problem = "it was deleted; call prepare() again to rebuild it"
         except entries.Replaced:
@@ -71,6 +90,8 @@ class Prepared(Dataset[Any]):
                 problem = "it is damaged; delete it and call prepare() again"
         except ValueError as error:
             problem = str(error)
+        except (TypeError, LookupError, RuntimeError, OverflowError) as error:
+            problem = f"its content makes no sample ({error!r})"
         raise ValueError(
             f"cannot read sample {number} of source {self._sources[at]} from {path}: {problem}"
         )

@@ -5,8 +5,6 @@ import ctypes
 import dataclasses
 import enum
 import inspect
-import json
-import math
 import pathlib
 import pickle
 import sys
@@ -16,6 +14,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from instep._support import limits
 from instep._torch import metadata
 
 _LENGTH_BYTES = 8
@@ -63,12 +62,21 @@ def _is_plain_tensor(value: Any) -> bool:
 
 
 class _Encoder:
-    def __init__(self, allow_pickle: bool, visit: Callable[[Any], object] | None) -> None:
-        self._allow_pickle, self._visit = allow_pickle, visit
+    def __init__(
+        self, name: str, allow_pickle: bool, visit: Callable[[Any], object] | None
+    ) -> None:
+        self._name, self._allow_pickle, self._visit = name, allow_pickle, visit
         self.chunks: list[Any] = []
-        self._length = 0
+        self.length = self._depth = 0
 
     def node(self, value: Any) -> Any:
+        limits.check_part(value, self._depth, self._name)
+        self._depth += 1
+        node = self._node(value)
+        self._depth -= 1
+        return node
+
+    def _node(self, value: Any) -> Any:
         cls, numpy = type(value), sys.modules.get("numpy")
         name = cls.__name__
         if self._visit:
@@ -83,6 +91,7 @@ class _Encoder:
         if _is_plain_tensor(value):
             return ["tensor", str(value.dtype), list(value.shape), self._tensor(value)]
         if numpy and _is_plain_array(numpy, value):
+            limits.SAMPLE.check(self.length + value.nbytes, self._name)
             array = numpy.asarray(value, order="C")
             dtype = self.node(numpy.lib.format.dtype_to_descr(array.dtype))
             place = self._chunk(array.reshape(-1).view("uint8") if array.nbytes else b"")
@@ -128,15 +137,16 @@ class _Encoder:
         return ["pickle", self._chunk(pickled)]
 
     def _tensor(self, value: torch.Tensor) -> list[int]:
+        limits.SAMPLE.check(self.length + value.nbytes, self._name)  # Before a view is filled in.
         value = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
         memory: Any = (ctypes.c_char * value.nbytes).from_address(value.data_ptr())
         memory.owner = value
         return self._chunk(memory if value.nbytes else b"")
 
     def _chunk(self, data: Any) -> list[int]:
-        start, length = self._length, len(data)
+        start, length = self.length, len(data)
         self.chunks += [data, _padding(length)]
-        self._length += length + len(self.chunks[-1])
+        self.length += length + len(self.chunks[-1])
         return [start, length]
 
 
@@ -146,21 +156,25 @@ def _is_plain_array(numpy: Any, value: Any) -> bool:
 
 
 def encode(
-    sample: Any, allow_pickle: bool, visit: Callable[[Any], object] | None = None
+    sample: Any, name: str, allow_pickle: bool, visit: Callable[[Any], object] | None = None
 ) -> list[Any]:
     """Buffers that make up the record. They may be the sample's own memory.
 
     `visit` sees every value inside the sample.
     """
-    encoder = _Encoder(allow_pickle, visit)
-    text = json.dumps(encoder.node(sample), separators=(",", ":")).encode()
+    encoder = _Encoder(name, allow_pickle, visit)
+    with limits.SAMPLE.guard(name):
+        text = limits.SAMPLE_TEXT.dumps(encoder.node(sample), name, separators=(",", ":"))
     head = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-    return [head + _padding(len(head)), *encoder.chunks]
+    head += _padding(len(head))
+    limits.SAMPLE.check(len(head) + encoder.length, name)
+    return [head, *encoder.chunks]
 
 
 class _Decoder:
     def __init__(self, data: memoryview, allow_pickle: bool) -> None:
         self._data, self._allow_pickle = data, allow_pickle
+        self._unread = len(data)
 
     def value(self, node: Any) -> Any:
         if type(node) is not list:
@@ -172,7 +186,7 @@ class _Decoder:
             return _MAPPINGS[kind]((self.value(key), self.value(item)) for key, item in parts)
         if kind == "tensor":
             dtype, shape = _DTYPES[parts[0]], parts[1]
-            if not math.prod(shape):
+            if not torch.Size(shape).numel():
                 return torch.empty(shape, dtype=dtype, device="cpu")
             return torch.frombuffer(self._chunk(parts[2]), dtype=dtype).view(shape)
         if kind in ("array", "number"):
@@ -196,13 +210,16 @@ class _Decoder:
         return pickle.loads(self._chunk(parts[0]))
 
     def _chunk(self, place: list[int]) -> memoryview:
+        self._unread -= place[1]
+        if min(*place, self._unread) < 0:  # Or a few bytes could be copied any number of times.
+            raise ValueError("it describes more bytes than it has")
         return self._data[place[0] : place[0] + place[1]]
 
     def _array(self, description: Any, shape: list[int], place: list[int]) -> Any:
         import numpy
 
         dtype = numpy.lib.format.descr_to_dtype(self.value(description))
-        if not place[1]:
+        if not dtype.itemsize or 0 in shape:
             return numpy.zeros(shape, dtype)
         return numpy.frombuffer(self._chunk(place), dtype).reshape(shape)  # Refuses objects.
 
@@ -226,5 +243,7 @@ class _Decoder:
 def decode(record: bytearray, allow_pickle: bool) -> Any:
     """Its arrays use the memory of `record`."""
     end = _LENGTH_BYTES + int.from_bytes(record[:_LENGTH_BYTES], "little")
+    limits.SAMPLE_TEXT.check(end - _LENGTH_BYTES, "it")
+    description = limits.SAMPLE_TEXT.loads(record[_LENGTH_BYTES:end], "it")
     data = memoryview(record)[end + len(_padding(end)) :]
-    return _Decoder(data, allow_pickle).value(json.loads(record[_LENGTH_BYTES:end]))
+    return _Decoder(data, allow_pickle).value(description)

@@ -12,6 +12,7 @@ from typing import Any
 from instep._cache import records
 from instep._cache.cache import entry_path
 from instep._cache.watched import Watched, paths_in, stamp_at
+from instep._support import limits
 
 
 def digest(chunks: Iterable[Any]) -> str:
@@ -22,6 +23,7 @@ def digest(chunks: Iterable[Any]) -> str:
 
 
 def version_text(version: Any) -> str:
+    limits.check_nesting(version, "version")
     try:
         # Twice, since keys such as 1 and "a" can be sorted only once they are all strings.
         return json.dumps(json.loads(json.dumps(version)), sort_keys=True)
@@ -46,7 +48,7 @@ class Source:
         """The strings and paths in its record, in order."""
         self.is_path = isinstance(value, (str, os.PathLike))
         plain = os.fsdecode(value) if self.is_path else value
-        self.identity = digest(records.encode(plain, True, self._note_path))
+        self.identity = digest(records.encode(plain, "a source", True, self._note_path))
 
     def _note_path(self, value: Any) -> None:
         if isinstance(value, (str, os.PathLike)):
@@ -61,7 +63,7 @@ class EntryNames:
         self._state_at = functools.cache(lambda path: _state_of(Watched(path, folder.parent)))
 
     def of(self, source: Source) -> str:
-        """Release 0.1 named an entry by the source's listed files, or by a bare folder's files.
+        """Format version 1 names an entry by the source's listed files, or a bare folder's.
 
         That name holds if the source names nothing further, or nothing newer than the entry.
         """

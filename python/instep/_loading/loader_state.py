@@ -1,13 +1,14 @@
 """The stored form of a Loader's position."""
 
 import itertools
+import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from instep._support import checks, files
+from instep._support import checks, files, limits
 from instep._torch.objects import checksum
 
 VERSION = 2
@@ -47,13 +48,24 @@ def from_dict(saved: Any) -> LoaderState:
         raise ValueError(f"the Loader state lacks {', '.join(missing)}")
     try:
         version = checks.integer("version", saved["version"], 1)
+        _check_size(saved)
         order, expected = (saved["order"], None) if version == 1 else saved["order"]
         state = _checked(saved, order)
         if version > 1 and checks.integer("its checksum", expected) != state.checksum():
             raise ValueError("it does not fit its checksum")
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"the Loader state is damaged: {error}") from None
     return state
+
+
+def _check_size(saved: Mapping[str, Any]) -> None:
+    """Before anything is unpacked or copied: a tensor can have any shape at no cost."""
+    legs, generator = saved["legs"], saved["generator"]
+    pairs = [saved["order"]] if saved["version"] > 1 else []
+    size = 16 * (len(legs) + len(saved["settings"]))
+    limits.LOADER_STATE.check(size + (generator.numel() if torch.is_tensor(generator) else 0), "it")
+    if not all(len(pair) == 2 for pair in itertools.chain(pairs, legs)):
+        raise TypeError("order and legs must be pairs")
 
 
 def _checked(saved: Mapping[str, Any], order: Any) -> LoaderState:
@@ -84,5 +96,5 @@ def _checked(saved: Mapping[str, Any], order: Any) -> LoaderState:
         or any(first >= end for first, end in itertools.pairwise(bounds))
         or not all(1 <= ranks <= _MOST_RANKS for _, ranks in state.legs)
     ):
-        raise ValueError(f"legs is {saved['legs']} after {state.batches} batches")
+        raise ValueError(f"legs is {reprlib.repr(state.legs)} after {state.batches} batches")
     return state

@@ -53,7 +53,7 @@ def with_checksum(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def fits_checksum(record: Mapping[str, Any]) -> bool:
-    """A record without one passes: a person or release 0.1 wrote it."""
+    """A record without one fits: a person wrote it, or its format had none yet."""
     content = {key: value for key, value in record.items() if key != "crc"}
     return "crc" not in record or record["crc"] == json_checksum(content)
 
@@ -237,23 +237,21 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 
 class Log(Lock):
-    """A locked file that grows at its end. Read it first."""
+    """A locked file that grows at its end."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, temporary=False)
-        self._size = 0
+        self.size = os.fstat(self._descriptor).st_size
 
-    def read(self) -> bytes:
-        with naming(self.path), os.fdopen(self._descriptor, "rb", closefd=False) as file:
-            file.seek(0)
-            data = file.read()
-        self._size = len(data)
-        return data
+    def reader(self) -> BinaryIO:
+        """Through the lock's own descriptor: on NFS, closing another would drop the lock."""
+        os.lseek(self._descriptor, 0, os.SEEK_SET)
+        return os.fdopen(self._descriptor, "rb", closefd=False)
 
     def truncate(self, size: int) -> None:
         with self._writing():
             os.ftruncate(self._descriptor, size)
-        self._size = size
+        self.size = size
 
     def append(self, data: bytes) -> None:
         """Adds all of `data` and syncs it, or adds nothing."""
@@ -264,15 +262,15 @@ class Log(Lock):
                     rest = rest[os.write(self._descriptor, rest) :]
                 _sync(self._descriptor, os.fdatasync)
             except BaseException:
-                os.ftruncate(self._descriptor, self._size)
+                os.ftruncate(self._descriptor, self.size)
                 raise
-            self._size += len(data)
+            self.size += len(data)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         if not self.close.alive:
             raise ValueError(f"{self.path} was closed")
         with naming(self.path):
-            if not self._has_name() or os.fstat(self._descriptor).st_size != self._size:
+            if not self._has_name() or os.fstat(self._descriptor).st_size != self.size:
                 raise changed_by_another(self.path)
             yield

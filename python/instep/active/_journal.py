@@ -3,13 +3,11 @@
 import codecs
 import json
 import os
-import re
-import reprlib
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
-from instep._support import checks, files
+from instep._support import checks, files, limits
 from instep._support.errors import Error
 from instep.active._history import History
 
@@ -19,7 +17,8 @@ VERSION = 2
 _NAME = "journal.jsonl"
 _HEADER_START = json.dumps({"format": FORMAT}).encode()[:-1]
 _RECORD_STARTS = (b'{"round": ', b'{"id": ', b'{"classes": ', b'{"version": ')
-_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?$)')
+_LINE_ENDS = (b"\n", b"\r")
+_BYTES_SHOWN = 40
 
 
 def read_labels(journal: str | os.PathLike[str]) -> dict[int, Any]:
@@ -33,11 +32,12 @@ def read_labels(journal: str | os.PathLike[str]) -> dict[int, Any]:
         those of the pool and the classes that the run last had.
 
     Raises:
-        ValueError: The journal is damaged, or of a newer instep.
+        ValueError: The journal is damaged, past a limit, or of a newer instep.
         OSError: There is no journal, or it cannot be read.
     """
     path = checks.folder("journal", journal) / _NAME
-    history, _ = _replay(path, path.read_bytes())
+    with path.open("rb") as file:
+        history = _replay(path, file).history
     return dict(sorted(history.answers().items())) if history else {}
 
 
@@ -46,7 +46,7 @@ class Journal:
 
     def __init__(self, folder: Path, pool_size: int) -> None:
         self.path = folder / _NAME
-        header = _line({"format": FORMAT, "version": VERSION, "pool_size": pool_size})
+        header = self._line({"format": FORMAT, "version": VERSION, "pool_size": pool_size})
         files.make_folder(folder)
         files.create(self.path, header)
         try:
@@ -58,62 +58,107 @@ class Journal:
             ) from None
         self.close = self._log.close
         try:
-            data = self._log.read()
-            history, kept = _replay(self.path, data)
+            with self._log.reader() as file:
+                history, size, is_open, rest = _replay(self.path, file)
         except BaseException:
             self.close()
             raise
         self.history = history or History(VERSION, pool_size)
         # Mended only with the first append, so that a journal that is refused stays as it is.
-        self._cut: tuple[int, bytes] | None = None
-        if kept != data or not history:
-            self._cut = len(kept), data[len(kept) :]
-        self._missing = header if not history else b"\n" * (not kept.endswith((b"\n", b"\r")))
+        self._cut = (size, rest) if rest or not history else None
+        self._missing = b"\n" * is_open if history else header
 
     def append(self, records: list[dict[str, Any]]) -> None:
-        """All or none, with one sync. First it removes what a crash has left of a line."""
+        """With one sync. A record that is past a limit raises once the others are stored."""
+        lines, refusals = [], []
+        for record in records:
+            try:
+                lines.append(self._line(record))
+            except limits.Exceeded as error:
+                refusals.append(error)
+        # From the text, so that this run sees what a resumed one will.
+        parsed = [limits.JOURNAL_LINE.loads(line, self.path) for line in lines]
+        self._write(b"".join(lines))
+        for record in parsed:
+            self.history.apply(record)
+        if refusals:
+            raise refusals[0]
+
+    def _line(self, record: dict[str, Any]) -> bytes:
+        what = f"the label of sample {record['id']}" if "id" in record else "a new line"
+        name, limit = f"{what} for {self.path}", limits.JOURNAL_LINE
+        with limit.guard(name):
+            line = limit.dumps(files.with_checksum(record), name, ensure_ascii=False) + b"\n"
+        limit.check(len(line), name)
+        return line
+
+    def _write(self, lines: bytes) -> None:
+        """First it removes what a crash has left of a line."""
+        data = self._missing + lines
+        limits.JOURNAL.check(self._log.size + len(data), f"{self.path} with its new lines")
         if self._cut:
             size, rest = self._cut
             warnings.warn(
-                f"{self.path} is cut short, and ends in {reprlib.repr(rest)}; going on with the "
+                f"{self.path} is cut short, in a line that begins {rest!r}; going on with the "
                 f"{len(self.history.labels)} answers before that",
                 stacklevel=1,
             )
             self._log.truncate(size)
             self._cut = None
-        lines = [_line(record) for record in records]
-        if data := self._missing + b"".join(lines):
+        if data:
             self._log.append(data)
             self._missing = b""
-        for line in lines:  # From the text, so that this run sees what a resumed one will.
-            self.history.apply(json.loads(line))
 
 
-def _replay(path: Path, data: bytes) -> tuple[History | None, bytes]:
-    """What the whole lines say, if there are any, and those lines."""
-    kept = data.rstrip(b"\0") or data  # A power cut can leave zeros in place of an append.
-    lines = kept.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
-    records = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    starts = _RECORD_STARTS if records[1:] else (_HEADER_START,)
-    if records and _is_cut_short(records[-1][1], starts):
-        kept = kept.removesuffix(records.pop()[1])
-    if not records:
-        return None, kept
-    history = _begin(path, records[0][1])
-    for number, line in records[1:]:
-        try:
-            history.apply(_verified(json.loads(line.decode())))
-        except (ValueError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
-            raise ValueError(
-                f"line {number} of {path} is damaged ({error}); repair or remove that line"
-            ) from None
-        files.require_version(path, history.version, VERSION)
-    return history, kept
+class _Replayed(NamedTuple):
+    history: History | None
+    """What the whole lines say, if there are any."""
+    size: int
+    """Of those lines."""
+    is_open: bool
+    """Whether the last of them lacks its line end."""
+    rest: bytes
+    """The start of what a crash has left behind them."""
 
 
-def _begin(path: Path, line: bytes) -> History:
+def _replay(path: Path, file: BinaryIO) -> _Replayed:
+    history, size, is_open, rest = None, 0, False, b""
+    with files.naming(path):
+        limits.JOURNAL.check(os.fstat(file.fileno()).st_size, path)
+        for number, found in enumerate(limits.JOURNAL_LINE.lines(file, path), 1):
+            with limits.JOURNAL_LINE.guard(name := f"line {number} of {path}"):
+                # A power cut can leave zeros in place of an append.
+                kept = found.rstrip(b"\0") or (b"" if size else found)
+                line = kept if size else kept.removeprefix(codecs.BOM_UTF8)
+                if _is_cut_short(line, _RECORD_STARTS if history else (_HEADER_START,)):
+                    kept, line = kept[: len(kept) - len(line)], b""
+                size, rest = size + len(kept), found[len(kept) : len(kept) + _BYTES_SHOWN]
+                is_open = not kept.endswith(_LINE_ENDS) if kept else is_open
+                if not line or line.isspace():
+                    continue
+                if history:
+                    _apply(history, line, name)
+                else:
+                    history = _begin(path, line, name)
+            files.require_version(path, history.version, VERSION)
+    return _Replayed(history, size, is_open, rest)
+
+
+def _apply(history: History, line: bytes, name: str) -> None:
     try:
-        header = json.loads(line.decode())
+        with limits.JOURNAL_LINE.guard(name):
+            history.apply(_verified(limits.JOURNAL_LINE.loads(line, name)))
+    except limits.Exceeded as error:
+        raise type(error)(str(error) if name in str(error) else f"{name}: {error}") from None
+    except (ValueError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
+        raise ValueError(f"{name} is damaged ({error}); repair or remove that line") from None
+
+
+def _begin(path: Path, line: bytes, name: str) -> History:
+    try:
+        if json.detect_encoding(line) != "utf-8":  # json reads others, but appends are UTF-8.
+            raise ValueError("it has another encoding")
+        header = limits.JOURNAL_LINE.loads(line, name)
         if header["format"] != FORMAT:
             raise ValueError("it names another format")
         version = int(header["version"])
@@ -122,13 +167,7 @@ def _begin(path: Path, line: bytes) -> History:
         raise ValueError(
             f"{path} is not an {FORMAT} in UTF-8, or its first line is damaged ({error})"
         ) from None
-    files.require_version(path, version, VERSION)
     return History(version, size)
-
-
-def _line(record: dict[str, Any]) -> bytes:
-    text = json.dumps(files.with_checksum(record), ensure_ascii=False)
-    return f"{text}\n".encode(errors="backslashreplace")
 
 
 def _verified(record: Any) -> Any:
@@ -139,13 +178,9 @@ def _verified(record: Any) -> Any:
 
 def _is_cut_short(line: bytes, starts: tuple[bytes, ...]) -> bool:
     """Whether an interrupted append can have left `line`: it begins as ours do, and is open."""
-    if line.endswith((b"\n", b"\r")):
+    if line.endswith(_LINE_ENDS):
         return False
     if not any(line[: len(start)] == start[: len(line)] for start in starts):
         return False
-    depth = 0
-    for brace in re.findall(rb"[{}]", _STRING.sub(b"", line)):
-        depth += 1 if brace == b"{" else -1
-        if depth == 0:
-            return False
-    return True
+    # Only braces count, so that a forgotten ] in a line that a person typed is no cut.
+    return 0 not in limits.json_depths(line, b"{}")

@@ -72,7 +72,7 @@ def _news(answer: Answer, query: Query, history: History) -> dict[str, Any] | No
         say(f"the label of sample {id} is taken back")
         return {"id": id, "erased": True, "said": [source, ""]}
     label = _tasks.checked_label(query.task, id, label)
-    # Version 1 kept no words. If it has replaced this very label, that was said later.
+    # Format version 1 kept no words. If it has replaced this very label, that was said later.
     if not said and any(_labels.same(id, label, x) for x in history.overruled.get(ticket, ())):
         label = history.labels.get(ticket, label)
     if has_label and not _labels.same(id, label, history.labels[ticket]):

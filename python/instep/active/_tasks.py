@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from instep._support import limits
+
 NAMES = ("classification", "regression", "multilabel", "segmentation")
 
 Guess = dict[str, Any]
@@ -22,17 +24,25 @@ def multi_hot(indices: list[int], classes: int) -> Tensor:
 
 def checked_label(task: str, id: int, label: Any) -> Any:
     """A regression's label in floats; any other as it is."""
-    if task != "regression" or label is None:
+    if task != "regression":
         return label
+    with limits.JOURNAL_LINE.guard(f"the label of sample {id}"):
+        return _in_floats(id, label)
+
+
+def _in_floats(id: int, label: Any) -> Any:
+    if label is None:
+        return None
     if isinstance(label, list | tuple):
-        floats = [checked_label(task, id, each) for each in label]
+        floats = [_in_floats(id, each) for each in label]
         return floats if isinstance(label, list) else tuple(floats)
     if isinstance(label, dict):
-        return {key: checked_label(task, id, each) for key, each in label.items()}
+        return {key: _in_floats(id, each) for key, each in label.items()}
     if getattr(label, "ndim", 0):
         return label * 1.0
     number = label.item() if hasattr(label, "item") else label
-    if not isinstance(number, numbers.Real) or not math.isfinite(number):
+    is_huge = isinstance(number, int) and number.bit_length() > 1023  # No float holds it.
+    if is_huge or not isinstance(number, numbers.Real) or not math.isfinite(number):
         raise ValueError(
             f'the task is "regression", but the label of sample {id}, {reprlib.repr(label)}, is '
             "not a finite number"

@@ -2,17 +2,19 @@
 
 import contextlib
 import errno
+import io
 import os
 import pickle
 import weakref
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
-from instep._support import files
+from instep._support import files, limits
 from instep._support.errors import Error
 from instep._support.warn import warn
 from instep.federated._frozen import checksum_of
@@ -104,9 +106,11 @@ class Checkpoint:
         if client not in self._clients:
             return b""
         name, checksum = self._clients[client]
-        stored = (path := self._client_folder / name).read_bytes()
+        stored = limits.CLIENT_STATE.read(path := self._client_folder / name)
         if files.checksum(stored) != checksum:
             raise _damaged(path)
+        with _reading(path, limits.CLIENT_STATE):
+            limits.CLIENT_STATE.check_archive(io.BytesIO(stored), path)
         return stored
 
     def write_client(self, client: int, stored: bytes) -> None:
@@ -117,19 +121,16 @@ class Checkpoint:
         self._unsaved[client] = name, files.checksum(stored)
 
     def _read(self) -> dict[str, Any]:
-        with self._path.open("rb") as file:
-            try:
-                self._known_end = _end_of(file)
-                if self._known_end.endswith(_NO_COMMENT):
-                    _check_members(file)
-                elif not files.fits_trailer(file):
-                    raise ValueError("it does not fit its checksum")
-                file.seek(0)
-                saved = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
-            except MemoryError:
-                raise
-            except Exception as error:
-                raise _damaged(self._path) from error
+        with self._path.open("rb") as file, _reading(self._path, limits.CHECKPOINT):
+            limits.CHECKPOINT.check_archive(file, self._path)
+            self._known_end = _end_of(file)
+            if self._known_end.endswith(_NO_COMMENT):
+                _check_members(file)
+            elif not files.fits_trailer(file):
+                raise ValueError("it does not fit its checksum")
+            file.seek(0)
+            saved = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+            limits.check_nesting(saved, self._path, limits.STORED_DEPTH)
         if isinstance(saved, dict) and saved.get("format") == _FORMAT:
             if isinstance(version := saved.get("version"), int):
                 files.require_version(self._path, version, _VERSION)
@@ -153,10 +154,11 @@ class Checkpoint:
             "strategy": strategy_state,
             "clients": self._clients | self._unsaved,
         }
+        limits.check_nesting(strategy_state, f"strategy.state for {self._path}")
         with files.draft_beside(self._path) as file:
             _write(saved, file)
-            if self._is_first_save:
-                _prove_loadable(file)
+            limits.CHECKPOINT.check_archive(file, f"the new {self._path}")
+            _prove_loadable(file)
             if not files.publish(file, self._path, keep=self._is_anothers):
                 raise files.changed_by_another(self._path)
             self._known_end = _end_of(file)
@@ -187,6 +189,17 @@ class Checkpoint:
             return _end_of(file) != self._known_end
 
 
+@contextlib.contextmanager
+def _reading(path: Path, limit: limits.Limit) -> Iterator[None]:
+    try:
+        with limit.guard(path):
+            yield
+    except limits.Exceeded:
+        raise
+    except Exception as error:
+        raise _damaged(path) from error
+
+
 def _damaged(path: Path) -> ValueError:
     return ValueError(
         f"{path} is damaged, or is no checkpoint; put a copy in its place, or move the checkpoint "
@@ -195,8 +208,7 @@ def _damaged(path: Path) -> ValueError:
 
 
 def _prove_loadable(file: BinaryIO) -> None:
-    """So that a strategy's unsuitable state shows after one round, not after a crash."""
-    file.seek(0)
+    """So that a strategy's unsuitable state shows now, and not after a crash."""
     try:
         torch.load(file, map_location="meta", weights_only=True, mmap=False)
     except pickle.UnpicklingError as error:
@@ -240,7 +252,7 @@ def _end_of(file: BinaryIO) -> bytes:
 
 
 def _check_members(file: BinaryIO) -> None:
-    """For a file of release 0.1, or one saved again by torch: torch.load ignores its CRCs."""
+    """For format version 1, or a file saved again by torch: torch.load ignores its CRCs."""
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
         # torch leaves a tensor unfilled if its member has the attribute of a folder.

@@ -90,7 +90,7 @@ class Client:
     Attributes:
         id: From 0; the rank, unless the clients are simulated.
         round: From 0. In `asynchronous`, how often this client has trained before.
-        seed: For generators other than torch's; made of the run's seed, `round` and `id` alone.
+        seed: For generators of your own; made of the run's seed, `round` and `id` alone.
         state: A dict that the client keeps from turn to turn, on any rank and in checkpoints. It
             comes back as a copy, with its tensors on the CPU.
     """

@@ -54,10 +54,10 @@ class Gossip:
         return self._push_sum.weight()
 
     def step(self) -> None:
-        """Passes a share of the model on, and mixes in those that have come. Local; never waits.
+        """Sends a share of the model on, and mixes in those that have come. Local; never waits.
 
         Raises:
-            ValueError: The model holds NaN or a new infinity. Nothing is passed on.
+            ValueError: The model holds NaN or a new infinity. Nothing is sent.
             PeerLostError: A rank that this one sends to or receives from is lost.
         """
         with self._state.writable() as tensors:
@@ -80,4 +80,4 @@ class Gossip:
     def _require_finite(self, tensors: list[Tensor]) -> None:
         if (index := self._push_sum.find_diverged(tensors)) is not None:
             name = self._state.layout[index].name
-            raise ValueError(f"{name!r} holds NaN or infinity, which was not passed on")
+            raise ValueError(f"{name!r} holds NaN or infinity, which was not sent")

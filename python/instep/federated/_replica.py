@@ -13,11 +13,9 @@ from torch import Tensor, nn
 from instep import _core
 from instep._comm.communicator import Communicator
 from instep._model.snapshot import Snapshot
-from instep._support import checks, rng
+from instep._support import checks, limits, rng
 from instep.federated._frozen import Frozen
 from instep.federated._state import State, independent_state
-
-UNSEEDED: tuple[rng.Kind, ...] = ("numpy", "python")  # `train` has client.seed for those.
 
 
 def _matching(model: nn.Module, patterns: str | Iterable[str]) -> set[str]:
@@ -93,12 +91,12 @@ class Replica:
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
-        """Around visits. Then the model is the global one, and torch's generators are put back."""
+        """Around visits. Then the model is the global one, and the generators are put back."""
         self.model.zero_grad()
         self.frozen.restore(self.frozen.changed())
         self._snapshot = Snapshot(self.model)
         try:
-            with rng.kept(without=UNSEEDED):
+            with rng.kept():
                 yield
         finally:
             del self._snapshot
@@ -107,7 +105,7 @@ class Replica:
     @contextlib.contextmanager
     def visit(self, stored: bytes, seed: int, *, training: bool) -> Iterator[dict[str, Any]]:
         """Makes the model that of the client who `stored` this, and yields its state."""
-        rng.seed_all(seed, without=UNSEEDED)
+        rng.seed_all(seed)
         self.show_global()
         state = {}
         if stored:
@@ -133,8 +131,11 @@ class Replica:
     def store(self, state: dict[str, Any]) -> bytes:
         """During a visit."""
         local = {name: each.detach().cpu().clone() for name, each in self.local.named().items()}
+        if self._checkpointed:
+            limits.check_nesting(state, "client.state")
         torch.save({"state": state, "local": local}, file := io.BytesIO())
         if self._checkpointed:  # So that it shows now, and not after a crash.
+            limits.CLIENT_STATE.check_archive(file, "client.state")
             try:
                 self._load(file.getvalue(), "meta")
             except pickle.UnpicklingError as error:

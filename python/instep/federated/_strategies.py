@@ -1,5 +1,7 @@
 """How `rounds` turns the clients' mean into the next global model."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -37,6 +39,9 @@ class Strategy:
     state as an optimiser does, so make a new one for each run.
     """
 
+    _round_weights: Mapping[int, float] = MappingProxyType({})
+    """Of this round's usable clients, by id. They are set before `collect`."""
+
     @property
     def state(self) -> dict[str, Any]:
         """What a checkpoint keeps: tensors, numbers and strings, in lists and dicts."""
@@ -66,11 +71,6 @@ class Strategy:
             reports: `Correction.report()` of this round's usable clients, by id.
             clients: The number of all clients, chosen or not.
         """
-
-    def _collect_weighted(
-        self, reports: dict[int, Any], weights: dict[int, float], clients: int
-    ) -> None:
-        self.collect(reports, clients)
 
     def update(self, parameters: Tensor, mean: Tensor) -> Tensor:
         """Returns the new global parameters.

@@ -8,10 +8,10 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from instep._support import checks, files
+from instep._support import checks, files, limits
 from instep.active._labelling import sheet_folder
 from instep.active._labelling.cells import as_text, folded
-from instep.active._labelling.sheet import SIZE_LIMIT, encoded
+from instep.active._labelling.sheet import encoded
 from instep.active._labelling.sheet_folder import Folder, Record
 from instep.active._labelling.shown import is_image, parts_shown
 from instep.active._labelling.vocabulary import Vocabulary
@@ -122,7 +122,9 @@ class CsvOracle(PersonOracle):
         tickets = {id: ticket for ticket, id in query.wanted.items()}
         samples = {str(id): self._sample(id, ticket, query) for id, ticket in tickets.items()}
         blank = self._blank_sheet({id: id for id in tickets}, samples)
-        asked = Record(list(tickets), list(query.wanted), self._form(query), samples).encoded()
+        asked = Record(list(tickets), list(query.wanted), self._form(query), samples).encoded(
+            self.folder
+        )
         files.make_folder(self.folder)
         for number in itertools.count(max(self._files.numbers(), default=0) + 1):
             # Or else another job has just taken that number.
@@ -153,7 +155,7 @@ class CsvOracle(PersonOracle):
         if old := self._files.record(number):
             new = Record(old.ids, old.tickets, self._form(query), samples or old.samples)
             if new != old:
-                sheet_folder.replace(self._files.record_path(number), new.encoded())
+                sheet_folder.replace(self._files.record_path(number), new.encoded(self.folder))
 
     def _form(self, query: Query) -> dict[str, Any]:
         parses = self._parse is not None
@@ -192,9 +194,9 @@ class CsvOracle(PersonOracle):
         for id, each in zip(ids, details, strict=True):
             writer.writerow([id, "", *(as_text(each.get(name)) for name in columns)])
         data = encoded(file.getvalue())
-        if len(data) > SIZE_LIMIT // 4:  # The rest is room for the labels, and for UTF-16.
+        if len(data) > (most := limits.SHEET.size // 4):  # Room for labels, and for UTF-16.
             raise ValueError(
-                f"a sheet for {len(ids)} samples would exceed the limit of {SIZE_LIMIT >> 22} MiB "
+                f"a sheet for {len(ids)} samples would exceed the limit of {most >> 20} MiB "
                 "for a blank one; describe them more briefly, or use an oracle of your own"
             )
         return data

@@ -3,10 +3,10 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from instep._support import checks
+from instep._support import checks, limits
 from instep._support.errors import Error
 from instep.active._people import needs_extra
 
@@ -16,6 +16,11 @@ _SECONDS_TO_CONNECT_AND_TO_ANSWER = (10, 300)
 
 class Unreachable(Exception):
     """The server is down or overloaded. What it was asked to do may or may not be done."""
+
+
+class _Reply(NamedTuple):
+    status_code: int
+    body: bytearray
 
 
 class Api:
@@ -30,6 +35,7 @@ class Api:
             import requests
 
         self.url = url.rstrip("/")
+        self._reply_name = f"a reply of {self.url}"
         self._requests = requests
         self._token = token
         self._is_personal = token.count(".") == 2  # A JSON web token.
@@ -75,20 +81,34 @@ class Api:
                 auth=authorize,
                 timeout=_SECONDS_TO_CONNECT_AND_TO_ANSWER,
                 allow_redirects=False,  # The token goes to this server alone.
+                stream=True,
             )
+            with response:
+                reply = _Reply(response.status_code, self._body(response))
         except self._requests.exceptions.SSLError as error:
             raise Error(f"cannot connect securely to {self.url}: {error}") from None
         except self._requests.RequestException as error:
             raise Unreachable(type(error).__name__) from None
         if response.status_code >= 500 or response.status_code == 429:
             raise Unreachable(f"status {response.status_code}")
-        return response
+        return reply
+
+    def _body(self, response: Any) -> bytearray:
+        body, promised = bytearray(), response.headers.get("Content-Length", "")
+        limits.REPLY.check(int(promised[:20]) if promised.isdecimal() else 0, self._reply_name)
+        with limits.REPLY.guard(self._reply_name):
+            for chunk in response.iter_content(64 * limits.KIB):
+                body += chunk
+                limits.REPLY.check(len(body), self._reply_name)
+        return body
 
     def _content(self, response: Any) -> Any:
         if response.status_code == 404:
             return None
         try:
-            content = response.json()
+            content = limits.REPLY.loads(response.body, self._reply_name)
+        except limits.Exceeded:
+            raise
         except ValueError:
             raise Error(
                 f"{self.url} does not answer as Label Studio does (status {response.status_code})"

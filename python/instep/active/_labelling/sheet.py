@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from instep._support import limits
 from instep.active import _labels
 from instep.active._labelling.cells import CellError, folded, quoted, read_id, tidy
 from instep.active._labelling.vocabulary import Vocabulary
 
-SIZE_LIMIT = 16 << 20
 SPARE_ROWS = 10_000
 """A sheet may have this many rows that are not blank, and two more for each of its samples."""
 
@@ -89,7 +89,7 @@ class _Reader:
             sheet.header = header
         except _SheetError as error:
             sheet.problems.append(str(error))
-        if not sheet.text[-1:].isascii():  # Cut within a character, UTF-8 passes for another code.
+        if not sheet.text[-1:].isascii():  # Cut within a character, UTF-8 looks like another code.
             sheet.maybe_cut.update(sheet.rows)
         if self._vocabulary.kind == "number or text":
             self._refuse_stray_texts()
@@ -143,12 +143,14 @@ class _Reader:
 def _decode(data: bytes) -> str:
     import chardet  # Here, since it takes longer to load than the rest of instep.
 
-    if len(data) > SIZE_LIMIT:
-        raise _SheetError(f"the file is larger than the limit of {SIZE_LIMIT >> 20} MiB")
+    if len(data) > limits.SHEET.size:
+        raise _SheetError(f"the file is larger than {limits.SHEET}")
     if data.startswith(_WORKBOOKS):
         raise _SheetError("the file is a workbook; save it as CSV")
     data = data.removesuffix(b"\x1a")  # DOS's end of file.
-    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=SIZE_LIMIT)["encoding"]
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)[
+        "encoding"
+    ]
     if encoding is None or "\0" in (text := data.decode(encoding, errors="replace")):
         raise _SheetError("the file is not whole, or not text; save it as UTF-8 CSV")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
@@ -188,7 +190,7 @@ def _rows(text: str, start: int, header: Header, most: int) -> Iterator[Row]:
     number, end = text.count("\n", 0, start), start
     for _ in range(most + 1):
         start = end
-        if not text[start : start + 1].isalnum():  # Runs of blank rows are passed in one step.
+        if not text[start : start + 1].isalnum():  # Runs of blank rows are skipped in one step.
             start = _after_blank_rows(text, start)
             number += text.count("\n", end, start)
         if start >= len(text):

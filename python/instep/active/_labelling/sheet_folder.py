@@ -2,15 +2,13 @@
 
 import contextlib
 import dataclasses
-import json
 import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from instep._support import checks, files
-from instep.active._labelling.sheet import SIZE_LIMIT
+from instep._support import checks, files, limits
 from instep.active._labelling.shown import Picture
 
 VERSION = 1
@@ -27,8 +25,9 @@ class Record:
     samples: dict[str, dict[str, Any]]
     """By id: what is "shown", as a list of {"text": ...} and {"image": ...}, and the "guess"."""
 
-    def encoded(self) -> bytes:
-        return json.dumps(files.with_checksum({"version": VERSION, **vars(self)})).encode()
+    def encoded(self, folder: Path) -> bytes:
+        record = files.with_checksum({"version": VERSION, **vars(self)})
+        return limits.SHEET_RECORD.dumps(record, f"the record of a sheet for {folder}")
 
 
 class Folder:
@@ -83,7 +82,7 @@ class Folder:
 def read_start(path: Path) -> bytes:
     """Enough to tell that a sheet is too large."""
     with path.open("rb") as file:
-        return file.read(SIZE_LIMIT + 1)
+        return file.read(limits.SHEET.size + 1)
 
 
 def replace(path: Path, data: bytes, unless: Callable[[Path], bool] = lambda _: False) -> bool:
@@ -97,14 +96,16 @@ def replace(path: Path, data: bytes, unless: Callable[[Path], bool] = lambda _: 
 
 def _read_record(path: Path) -> Record:
     with files.naming(path):
-        data = path.read_bytes()
+        data = limits.SHEET_RECORD.read(path)
     try:
-        record = json.loads(data)
+        record = limits.SHEET_RECORD.loads(data, path)
         version = checks.integer("version", record["version"])
         if version <= VERSION and files.fits_checksum(record):
             ids = [checks.count("an id", id) for id in record["ids"]]
             tickets = record.get("tickets") or list(map(str, ids))
             return Record(ids, tickets, record.get("form", {}), record.get("samples", {}))
+    except limits.Exceeded:
+        raise
     except (ValueError, TypeError, KeyError, RecursionError):
         version = VERSION
     files.require_version(path, version, VERSION)

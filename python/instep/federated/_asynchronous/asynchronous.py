@@ -63,7 +63,7 @@ def asynchronous(
         clients: How many to simulate; client c runs on rank c % ranks. None makes each rank one.
         strategy: `Latest()`, `FedAsync()` or, by default, `FedBuff()`. `FedProx(mu)` stands for
             `FedBuff(mu=mu)`.
-        seed: Decides the order of a rank's clients, and torch's generators inside `train`.
+        seed: Decides the order of a rank's clients, and the global generators inside `train`.
         checkpoint: A folder in which rank 0 saves the run, and from which the same call resumes.
         progress: Whether to show a bar on a terminal.
         group: A torch process group; by default all ranks.

@@ -109,8 +109,7 @@ class Runner:
 
     def _place_in_line(self, id: int, turn: int) -> tuple[int, int, int]:
         """A rank's clients take turns, in the order of their seeds."""
-        seed = self._settings.seed  # Without it at 0, a client has the seeds of the first release.
-        return turn, derive_seed(NAME, turn, id, *([seed] if seed else [])), id
+        return turn, derive_seed(NAME, (self._settings.seed << 64) + turn, id), id
 
     def play(self, total: int, progress: bool) -> Generator[Update, None, None]:
         comm = self._comm

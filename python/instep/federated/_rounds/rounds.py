@@ -49,7 +49,7 @@ def rounds(
         strategy: A `Strategy`; by default `FedAvg()`.
         fraction: The share of the clients that a round chooses; it takes at least one. With
             `privacy`, each client's probability.
-        seed: Decides the choice of clients, and torch's generators inside `train`.
+        seed: Decides the choice of clients, and the global generators inside `train`.
         checkpoint: A folder in which rank 0 saves each round, and from which the same call resumes.
         local: `fnmatch` patterns of the parameters and buffers that each client keeps for itself.
         privacy: A `Privacy`, for client-level differential privacy.

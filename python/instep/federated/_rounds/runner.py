@@ -17,7 +17,7 @@ from instep._support.rng import derive_seed, seeded
 from instep._support.warn import warn
 from instep.federated._checkpoint import Checkpoint
 from instep.federated._client import Client, Outcome, Train, Trainer, mean_metrics
-from instep.federated._replica import UNSEEDED, Replica
+from instep.federated._replica import Replica
 from instep.federated._roster import Roster
 from instep.federated._rounds.aggregation import PrivateMean, RobustMean, WeightedMean
 from instep.federated._rounds.plan import Plan
@@ -219,8 +219,9 @@ class Runner:
     ) -> None:
         shared, current, strategy = self._replica.shared, self._replica.current, self._plan.strategy
         length = shared.parameter_length
-        with seeded(derive_seed(self._plan.seed, number, "server"), without=UNSEEDED):
-            strategy._collect_weighted(reports, weights, self._plan.clients)
+        with seeded(derive_seed(self._plan.seed, number, "server")):
+            strategy._round_weights = weights
+            strategy.collect(reports, self._plan.clients)
             new = strategy.update(current[:length], mean[:length])
         if not isinstance(new, Tensor) or new.shape != (length,):
             got = f"shape {list(new.shape)}" if isinstance(new, Tensor) else type(new).__name__

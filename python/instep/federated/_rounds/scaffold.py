@@ -74,32 +74,27 @@ class Scaffold(Strategy):
     def correction(self, parameters: list[Tensor], instructions: Any) -> Correction:
         return _Drift(len(parameters), *instructions)
 
-    def _collect_weighted(
-        self, reports: dict[int, Any], weights: dict[int, float], clients: int
-    ) -> None:
-        if "server" not in self.state or "weights" in self.state:
-            self._weights = weights
-        elif len(set(weights.values())) > 1:
-            warn(
-                "this checkpoint of the first release lacks the clients' weights, so Scaffold goes "
-                "on with an unweighted control variate; start afresh for the weighted optimum",
-                once=True,
-            )
-        self.collect(reports, clients)
-
     def collect(self, reports: dict[int, Any], clients: int) -> None:
-        state, new_weights = self.state, vars(self).pop("_weights", {})
+        state, weights = self.state, self._round_weights
         if not reports:
             return
         if "server" not in state:
             state.update(server=[None] * len(next(iter(reports.values()))), clients={}, weights={})
-        weights = state.get("weights") or dict.fromkeys(state["clients"], 1.0)
-        updated = weights | {client: new_weights.get(client, 1.0) for client in reports}
+        if "weights" not in state:
+            if len(set(weights.values())) > 1:
+                warn(
+                    "this checkpoint of format version 1 lacks the clients' weights, so Scaffold "
+                    "goes on with an unweighted control variate; start afresh for a weighted one",
+                    once=True,
+                )
+            weights = {}
+        known = state.get("weights") or dict.fromkeys(state["clients"], 1.0)
+        updated = known | {client: weights.get(client, 1.0) for client in reports}
         total = _total_weight(updated, clients)
         server: Controls = [None] * len(state["server"])
-        _add(server, state["server"], _total_weight(weights, clients) / total)
+        _add(server, state["server"], _total_weight(known, clients) / total)
         for client, controls in reports.items():
-            _add(server, state["clients"].get(client, []), -weights.get(client, 0) / total)
+            _add(server, state["clients"].get(client, []), -known.get(client, 0) / total)
             _add(server, controls, updated[client] / total)
             state["clients"][client] = controls
         state["server"] = server

@@ -8,15 +8,14 @@ the log, another program has saved over it, and the page can offer it back.
 import contextlib
 import csv
 import io
-import json
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from instep._support import files
+from instep._support import files, limits
 from instep.active._labelling import sheet_folder
 from instep.active._labelling.cells import CellError, as_text, readings, tidy
-from instep.active._labelling.sheet import SIZE_LIMIT, Header, Sheet, encoded, read_sheet
+from instep.active._labelling.sheet import Header, Sheet, encoded, read_sheet
 from instep.active._labelling.sheet_folder import Folder, Record
 from instep.active._labelling.vocabulary import NO_CLASS, Vocabulary
 from instep.active._people import first_problems
@@ -75,7 +74,7 @@ class Editor:
         }
 
     def samples(self) -> dict[str, Any]:
-        """What is to be seen. `describe`'s columns stand in for what `show` has not given."""
+        """What is to be seen. `describe`'s columns replace what `show` has not given."""
         record, header, details = self.record, self._sheet.header, {}
         for id, (row, *_) in self._sheet.rows.items() if header else ():
             if header and not record.samples.get(str(id), {}).get("shown"):
@@ -87,7 +86,9 @@ class Editor:
     def write(self, changes: list[tuple[int, Answer, Answer]]) -> dict[str, Any]:
         """Each is an id, the answer that the tab showed, and the new one. All or none are made."""
         with self._locked_log() as log:
-            self._refresh(log.read())
+            limits.SHEET_ANSWERS.check(log.size, self._log_path)
+            with files.naming(self._log_path), log.reader() as file:
+                self._refresh(file.read())
             before, header = self.stamp, self._sheet.header
             if header is None:
                 raise Conflict(f"{self._path.name} cannot be read: {self._sheet.problems[-1]}")
@@ -97,11 +98,14 @@ class Editor:
                 if was != self._answers.get(id):
                     raise Conflict(f"sample {id} was changed elsewhere meanwhile")
             cells = {id: self._cell(new, header) for id, was, new in changes if new != was}
+            # Before the sheet changes. Escapes make a line at most six times its request's size.
+            limits.SHEET_ANSWERS.check(log.size + 6 * limits.PAGE_REQUEST.size, self._log_path)
             if cells:
                 self._store(cells, header)
             answers = {id: self._answers.get(id) for id, _, _ in changes}
-            line = json.dumps({"version": LOG_VERSION, "answers": answers})
-            log.append(f"\n{line}\n".encode())  # The first line end closes what a crash has left.
+            entry = {"version": LOG_VERSION, "answers": answers}
+            line = limits.SHEET_ANSWERS.dumps(entry, self._log_path)
+            log.append(b"\n%b\n" % line)  # The first line end closes what a crash has left.
             self._refresh()
         return {"before": before, "stamp": self.stamp, "answers": answers}
 
@@ -125,7 +129,7 @@ class Editor:
 
     def _refresh(self, log: bytes | None = None) -> None:
         if log is None:
-            log = self._log_path.read_bytes() if self._log_path.exists() else b""
+            log = limits.SHEET_ANSWERS.read(self._log_path) if self._log_path.exists() else b""
         log = log[: log.rfind(b"\n") + 1]
         if not log.startswith(self._log):
             self._log, self._logged = b"", {}
@@ -141,9 +145,11 @@ class Editor:
 
     def _replay(self, line: bytes) -> None:
         try:
-            entry = json.loads(line)
+            entry = limits.SHEET_ANSWERS.loads(line, self._log_path)
             version, answers = int(entry["version"]), dict(entry.get("answers", {}))
-        except (ValueError, TypeError, KeyError):
+        except limits.Exceeded:
+            raise
+        except (ValueError, TypeError, KeyError, OverflowError):
             return  # Cut short, and so never confirmed.
         files.require_version(self._log_path, version, LOG_VERSION)
         self._logged.update({int(id): answer for id, answer in answers.items()})
@@ -200,8 +206,8 @@ class Editor:
                     "\n" * (not "".join(pieces).endswith("\n")) + _row([], id, cell, header)
                 )
         data = encoded("".join(pieces).replace("\n", "\r\n"))
-        if len(data) > SIZE_LIMIT:
-            raise CellError(f"the sheet would exceed its limit of {SIZE_LIMIT >> 20} MiB")
+        if len(data) > limits.SHEET.size:
+            raise CellError(f"the sheet would exceed {limits.SHEET}")
         if not sheet_folder.replace(
             self._path, data, lambda path: sheet_folder.read_start(path) != self._data
         ):

@@ -13,12 +13,12 @@ from flask import abort, request
 from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
+from instep._support import limits
 from instep.active._labelling.cells import CellError
 from instep.active._labelling.page.editor import Conflict, Editor
 from instep.active._labelling.sheet_folder import Folder
 
-REQUEST_LIMIT = 1 << 20
-
+_LONGEST_STATUS = 1 << 16
 _STATIC = Path(__file__).with_name("static")
 # Any port, since `ssh -L` may give the browser another.
 _LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?")
@@ -38,8 +38,8 @@ def listen(path: Path, port: int) -> tuple[Any, str]:
         _Page(Folder(path), token).app,
         host="127.0.0.1",
         port=port,
-        max_request_body_size=REQUEST_LIMIT,
-        max_request_header_size=REQUEST_LIMIT >> 4,
+        max_request_body_size=limits.PAGE_REQUEST.size,
+        max_request_header_size=limits.PAGE_REQUEST.size >> 4,
     )
     return server, token
 
@@ -102,7 +102,9 @@ class _Page:
             except (ValueError, OSError) as error:
                 problems.append(str(error))
         with contextlib.suppress(OSError, HTTPException):
-            status = self._inside(self._folder.status).read_text("utf-8", errors="replace")
+            path = self._inside(self._folder.status)
+            with path.open(encoding="utf-8", errors="replace") as file:
+                status = file.read(_LONGEST_STATUS)
         return {"sheets": sheets, "problems": problems, "job": status.partition("\n\n")[0]}
 
     def _sheet(self, number: int) -> dict[str, Any]:
@@ -114,11 +116,12 @@ class _Page:
             )
 
     def _write(self, number: int) -> dict[str, Any]:
+        if not request.is_json:  # Another site's form cannot send that type.
+            abort(415, "the body must be JSON")
         try:
-            changes = [
-                (int(each["id"]), each["was"], each["answer"]) for each in request.get_json()
-            ]
-        except (TypeError, KeyError, ValueError, OverflowError, RecursionError):
+            body = limits.PAGE_REQUEST.loads(request.get_data(), "the request")
+            changes = [(int(each["id"]), each["was"], each["answer"]) for each in body]
+        except (TypeError, KeyError, ValueError, OverflowError):
             abort(400, "the body must be a list of changes")
         with self._lock:
             return self._editor(number).write(changes)
