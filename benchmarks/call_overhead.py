@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import instep
 from instep._cli.bench import timing
-from instep._torch import adapter
+from instep._torch import adapter, toolchain
 
 
 def measure(library: str, calls: int) -> dict[str, float]:
@@ -42,8 +42,8 @@ def measure(library: str, calls: int) -> dict[str, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         library, source = f"{folder}/idle.so", Path(__file__).with_name("idle_backend.cpp")
-        compiler = [*(adapter.find_compiler() or ["c++"]), *adapter.compile_flags()]
-        subprocess.run([*compiler, source, "-o", library, *adapter.link_flags()], check=True)
+        compiler = [*(adapter.find_compiler() or ["c++"]), *toolchain.compile_flags()]
+        subprocess.run([*compiler, source, "-o", library, *toolchain.link_flags()], check=True)
         for method, calls in (("in a loop", 1000), ("one at a time", 1)):
             medians = instep.spawn(measure, 2, library, calls)[0]
             ours, idle = (seconds / calls for seconds in medians.values())

@@ -1,5 +1,5 @@
-# The wheel: the core, its Python module, and the source of the torch adapter, which is compiled on
-# the user's machine against the torch that runs there.
+# The wheel: the core, its Python module, and the source of the torch adapter. If it is built beside
+# a torch, it carries that torch's adapter too. Any other torch gets one compiled on first use.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 # CMake alone misses a pybind11 that a virtual environment borrows from conda's torch.
 execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
@@ -16,3 +16,14 @@ install(TARGETS _core instep LIBRARY DESTINATION instep)
 install(DIRECTORY torch/ DESTINATION instep/_adapter_source FILES_MATCHING PATTERN "*.?pp")
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/instep DESTINATION instep/_adapter_source)
 install(FILES ${PROJECT_SOURCE_DIR}/python/_instep_autoload.py DESTINATION .)
+
+# An editable install is repeated often, so it uses the cache.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(bool(u.find_spec('torch')))"
+  OUTPUT_VARIABLE has_torch OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(has_torch AND SKBUILD_STATE STREQUAL "wheel")
+  # Without autoloading, torch does not start an instep that is installed already.
+  install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY
+    COMMAND \"${CMAKE_COMMAND}\" -E env TORCH_DEVICE_BACKEND_AUTOLOAD=0
+      \"${Python_EXECUTABLE}\" \"${PROJECT_SOURCE_DIR}/python/instep/_torch/toolchain.py\"
+      \"\${CMAKE_INSTALL_PREFIX}/instep\" \"${CMAKE_CXX_COMPILER}\")")
+endif()

@@ -1,6 +1,7 @@
 """Building the torch adapter on the user's machine."""
 
 import contextlib
+import os
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import instep
 from harness import command, launch, run
 from instep._support import files
-from instep._torch import adapter
+from instep._torch import adapter, toolchain
 
 
 @pytest.fixture
@@ -56,6 +57,72 @@ def test_a_damaged_adapter_is_rebuilt_or_named_and_never_loaded(slow_compiler, t
     (outcome,) = launch(instep.init, 1, backend=None, env={**env, "CXX": "false"})
     assert f"{cut} is damaged" in str(outcome.error)
     assert run(instep.combine, 2, 1, env={**env, "CXX": str(slow_compiler)}) == [2, 2]
+
+
+@pytest.fixture(scope="module")
+def unloadable(tmp_path_factory):
+    """A library that needs one which is not there, as a newer compiler's may."""
+    library = tmp_path_factory.mktemp("unloadable") / "library.so"
+    (source := library.with_suffix(".cpp")).write_text("int absent(); int value = absent();")
+    command(*adapter.find_compiler(), "-shared", "-fPIC", source, "-o", library)
+    return library.read_bytes()
+
+
+def load_with(compiled, **patches):
+    """Loads the adapter in a new process, whose compiler gives `compiled`, or is missing."""
+
+    def job():
+        vars(adapter).update(patches)
+        if compiled:
+            adapter._compile = lambda: compiled
+        return adapter.load()
+
+    return launch(job, 1, backend=None, env={"CXX": "no-such-compiler"})[0]
+
+
+@pytest.fixture(scope="module")
+def loadable():
+    return adapter.build().read_bytes()
+
+
+def test_an_adapter_that_cannot_be_loaded_leaves_the_cache(loadable, unloadable, cache):
+    error = load_with(unloadable).error
+    assert isinstance(error, instep.Error) and "absent" in str(error) and "CXX" in str(error)
+    assert not list(cache.iterdir())
+    assert load_with(loadable).value.parent == cache
+
+
+def test_another_machines_adapter_is_replaced_at_once(loadable, unloadable, cache, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(adapter, "_compile", lambda: unloadable)
+        library = adapter.build()
+    assert load_with(loadable).value == library
+    assert library.read_bytes().startswith(loadable)
+
+
+def test_a_wheels_adapter_is_used_if_it_fits_and_loads(loadable, unloadable, cache, tmp_path):
+    wheel = {"_PACKAGE": tmp_path, "_key": lambda: "this"}
+    (carried := tmp_path / toolchain.adapter_name("this")).write_bytes(loadable)
+    assert load_with(None, **wheel).value == carried
+    assert not cache.exists()
+    assert load_with(loadable, **{**wheel, "_key": lambda: "other"}).value.parent == cache
+
+    carried.write_bytes(unloadable)
+    said = str(load_with(None, **wheel).error)
+    assert f"{carried} cannot be loaded" in said and "no C++ compiler" in said
+    assert load_with(loadable, **wheel).value.parent == cache
+    assert carried.exists()
+
+
+def test_the_same_torch_installed_elsewhere_has_the_same_key(tmp_path, monkeypatch):
+    here, size = adapter._key(), toolchain._find("lib/libtorch_cpu.so").stat().st_size
+    (library := tmp_path / "lib" / "libtorch_cpu.so").parent.mkdir()
+    library.touch()
+    os.truncate(library, size)
+    monkeypatch.setattr(toolchain, "_TORCH", tmp_path)
+    assert adapter._key() == here
+    os.truncate(library, size + 1)
+    assert adapter._key() != here
 
 
 def test_a_stopped_compiler_is_not_awaited_for_ever(cache, monkeypatch):

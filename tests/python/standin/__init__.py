@@ -3,7 +3,7 @@
 It shows whether instep's logic is right. It says nothing about CUDA or NCCL themselves.
 """
 
-import hashlib
+import fcntl
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from instep._support import settings
-from instep._torch import adapter
+from instep._torch import adapter, toolchain
 
 NAME = "standin"
 
@@ -21,21 +21,23 @@ _ops = torch.ops.standin
 
 
 def build():
-    sources = sorted(_HERE.glob("*.?pp"))
-    key = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + torch.__file__.encode())
-    library = (
-        settings.cache_folder() / f"standin-torch{torch.__version__}-{key.hexdigest()[:16]}.so"
-    )
+    name = f"standin-torch{torch.__version__}-{toolchain.key(_HERE)}.so"
+    library = settings.cache_folder() / name
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
-        unit = "".join(f'#include "{source}"\n' for source in sources)
-        draft = library.with_suffix(".part")
-        compiler = [*adapter.find_compiler(), *adapter.compile_flags(), "-O1", "-xc++", "-"]
-        subprocess.run(
-            [*compiler, "-o", draft, *adapter.link_flags()], input=unit.encode(), check=True
-        )
-        draft.rename(library)
+        with library.with_suffix(".lock").open("w") as lock:  # Test workers start together.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not library.exists():
+                _compile(draft := library.with_suffix(".part"))
+                draft.rename(library)
     return library
+
+
+def _compile(library):
+    unit = "".join(f'#include "{source}"\n' for source in sorted(_HERE.glob("*.?pp")))
+    compiler = [*adapter.find_compiler(), *toolchain.compile_flags(), "-O1", "-xc++", "-"]
+    command = [*compiler, "-o", library, *toolchain.link_flags()]
+    subprocess.run(command, input=unit.encode(), check=True)
 
 
 def load(folder):
