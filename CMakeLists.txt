@@ -4,7 +4,8 @@ file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(instep VERSION ${version} LANGUAGES CXX)
 
-option(INSTEP_DEVELOP "Build the tests, examples and benchmarks, with warnings as errors" OFF)
+option(INSTEP_DEVELOP "Build the tests, examples and benchmarks" OFF)
+option(INSTEP_WERROR "Treat warnings as errors" ${INSTEP_DEVELOP})
 set(INSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -21,7 +22,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_options(-Wall -Wextra)
-if(INSTEP_DEVELOP)
+if(INSTEP_WERROR)
   add_compile_options(-Werror)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")

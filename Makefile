@@ -1,22 +1,29 @@
-# Everything is installed into $(VENV) and built in build/. See the README for the targets.
+# Everything is installed into $(VENV) and built in build/. The manual lists the targets.
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell OMP_NUM_THREADS= nproc)
+# Tests spend much of their time waiting, and each worker starts several ranks.
+WORKERS ?= $(shell echo $$(($(JOBS) / 2 + 2 < 8 ? $(JOBS) / 2 + 2 : 8)))
 LABEL_STUDIO ?= build/label-studio/bin/label-studio
 
 BIN := $(abspath $(VENV))/bin
 override PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
+# Every rank of every test would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
 CMAKE := $(BIN)/cmake
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error -j $(JOBS)
 
+LOCK := requirements/lock.txt
 PYTHON_BUILD := build/python-$(notdir $(VENV))
 SOURCES := $(shell find CMakeLists.txt include src bindings -type f) pyproject.toml \
 	python/_instep_autoload.py $(shell find python -type d -not -name __pycache__)
 
-.PHONY: demo install test build-cpp test-cpp test-python test-gpu test-sanitized test-wheel soak lint \
-	test-label-studio bench-mpi bench-intel-mpi clean
+.PHONY: demo install test test-slow test-all build-cpp test-cpp test-python test-gpu test-torch \
+	build-sanitized test-sanitized test-wheel test-label-studio soak lint docs lock bench-mpi \
+	bench-intel-mpi clean
 
 demo: install
 	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2 examples/ddp_digits.py $(ARGS)
@@ -25,15 +32,22 @@ install: $(VENV)/instep.stamp
 
 test: test-cpp test-python
 
-build-cpp: $(VENV)/demo.stamp
+test-slow: build-cpp install $(VENV)/test.stamp
+	$(CTEST) --test-dir build/cpp -L slow
+	$(PYTEST) -m slow $(ARGS)
+
+test-all:
+	.ci/run --all
+
+build-cpp: $(VENV)/cmake.stamp
 	$(CMAKE) -S . -B build/cpp -G Ninja -DINSTEP_DEVELOP=ON
 	$(CMAKE) --build build/cpp -j $(JOBS)
 
 test-cpp: build-cpp
-	$(CTEST) --test-dir build/cpp
+	$(CTEST) --test-dir build/cpp -LE slow
 
 test-python: install $(VENV)/test.stamp
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 # Needs no network: torch, pytest and the build tools are borrowed from $(PYTHON).
 test-gpu: | $(BIN)/python
@@ -42,26 +56,28 @@ test-gpu: | $(BIN)/python
 	$(BIN)/python -m pytest -m gpu -rs $(ARGS)
 	$(BIN)/python benchmarks/guard_cost.py --cuda --turns 40
 
-# The Huge tests would take the sanitizers minutes, and gigabytes of shadow memory.
-test-sanitized: $(VENV)/demo.stamp
+# The quick Python tests on another torch from PyPI: TORCH=2.9, or the newest.
+OTHER := build/torch-$(or $(TORCH),newest)
+test-torch:
+	$(PYTHON) -m venv $(OTHER)
+	$(OTHER)/bin/python -m pip install --quiet --upgrade 'torch$(if $(TORCH),==$(TORCH).*)'
+	rm -rf $(OTHER)-venv
+	$(MAKE) PYTHON=$(abspath $(OTHER))/bin/python VENV=$(OTHER)-venv test-python
+
+build-sanitized: $(VENV)/cmake.stamp
 	set -e; for kind in thread address,undefined; do \
 		$(CMAKE) -S . -B build/$${kind%,*} -G Ninja -DINSTEP_DEVELOP=ON -DINSTEP_SANITIZE=$$kind \
 			-DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"; \
 		$(CMAKE) --build build/$${kind%,*} -j $(JOBS) --target instep_tests; \
-		$(CTEST) --test-dir build/$${kind%,*} -E Huge; \
 	done
 
-# Builds the last commit from its git URL, as a user would, and uses the wheel somewhere else.
+# The Huge tests would take the sanitizers minutes, and gigabytes of shadow memory.
+test-sanitized: build-sanitized
+	$(CTEST) --test-dir build/thread -E Huge
+	$(CTEST) --test-dir build/address -E Huge
+
 test-wheel: $(VENV)/demo.stamp
-	set -e; scratch=$$(mktemp -d); trap 'rm -rf $$scratch' EXIT; cd $$scratch; \
-	$(BIN)/python -m pip wheel --quiet --no-deps git+file://$(CURDIR); \
-	$(BIN)/python -m venv --without-pip venv; \
-	$(BIN)/python -m pip --python venv/bin/python install --quiet --no-deps instep-*.whl; \
-	$(BIN)/python -c 'import sys; print(*sys.path, sep="\n")' \
-		> $$(echo venv/lib/python*/site-packages)/borrowed.pth; \
-	venv/bin/python -c 'import instep, sys; assert instep.__file__.startswith(sys.prefix)'; \
-	test -s venv/lib/python*/site-packages/instep/active/_labelling/page/static/page.js; \
-	venv/bin/instep doctor
+	.ci/wheel
 
 # Label Studio calls GitHub whatever its settings say, so it gets a network with only loopback.
 test-label-studio: install $(VENV)/test.stamp $(LABEL_STUDIO)
@@ -72,15 +88,27 @@ build/label-studio/bin/label-studio:
 	$(PYTHON) -m venv build/label-studio
 	build/label-studio/bin/python -m pip install --quiet 'label-studio==1.23.*'
 
-soak: build-cpp
+soak: build-cpp install
 	build/cpp/tests/cpp/instep_soak $(ARGS)
+	$(BIN)/python tests/soak/differential.py
 
 lint: install build-cpp $(VENV)/lint.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports
 	git ls-files '*.cpp' '*.hpp' | xargs $(BIN)/clang-format --dry-run --Werror
-	$(BIN)/python .ci/clang_tidy.py build/cpp $(PYTHON_BUILD)
+	$(BIN)/python .ci/clang_tidy.py build/cpp $(PYTHON_BUILD) $(ARGS)
+
+docs: install $(VENV)/docs.stamp
+	$(BIN)/mkdocs build --strict
+
+# Keeps the pins that still fit. ARGS=--upgrade takes the newest releases.
+lock: | $(BIN)/python
+	$(PIP) uv
+	$(BIN)/python -m uv pip compile --quiet --universal --python-version 3.10 --prerelease disallow \
+		--system-certs --no-annotate --custom-compile-command 'make lock' -o $(LOCK) $(ARGS) \
+		--extra examples pyproject.toml $(filter-out $(LOCK),$(wildcard requirements/*.txt))
 
 bench-mpi: install build-cpp $(VENV)/test.stamp
 	$(BIN)/python benchmarks/versus_mpi.py build/cpp/benchmarks/versus_mpi $(ARGS)
@@ -103,11 +131,20 @@ $(BIN)/python:
 	$(PYTHON) -c '$(PRINT_TORCH_HOME)' \
 		> "$$($@ -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
 
-.PRECIOUS: $(VENV)/%.stamp
-$(VENV)/%.stamp: requirements/%.txt | $(BIN)/python
-	$(PIP) -r $<
+$(VENV)/pins.txt: $(LOCK) | $(BIN)/python
+	$(BIN)/python requirements/pins.py < $< > $@
+
+.DELETE_ON_ERROR:
+
+$(VENV)/demo.stamp $(VENV)/test.stamp: $(VENV)/%.stamp: requirements/%.txt $(VENV)/pins.txt
+	$(PIP) -c $(VENV)/pins.txt -r $<
 	touch $@
 
-$(VENV)/instep.stamp: $(VENV)/demo.stamp $(SOURCES)
+# Programs are never borrowed, since a borrowed package puts none into $(BIN).
+$(VENV)/cmake.stamp $(VENV)/lint.stamp $(VENV)/docs.stamp: $(VENV)/%.stamp: requirements/%.txt $(LOCK) | $(BIN)/python
+	$(PIP) $(if $(wildcard $@),,--ignore-installed) -c $(LOCK) -r $<
+	touch $@
+
+$(VENV)/instep.stamp: $(VENV)/cmake.stamp $(VENV)/demo.stamp $(SOURCES)
 	$(PIP) --no-build-isolation --no-deps -e . -Cbuild-dir=$(PYTHON_BUILD)
 	touch $@

@@ -27,4 +27,4 @@ gtest_discover_tests(instep_tests DISCOVERY_MODE PRE_TEST TEST_FILTER "-Huge*"
   PROPERTIES TIMEOUT 240)
 # The idle checks of 256 hosts take much of two cores, and beside another such test all of them.
 gtest_discover_tests(instep_tests DISCOVERY_MODE PRE_TEST TEST_FILTER "Huge*"
-  PROPERTIES TIMEOUT 240 RUN_SERIAL ON)
+  PROPERTIES TIMEOUT 240 RUN_SERIAL ON LABELS slow)

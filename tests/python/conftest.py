@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from typing import NamedTuple
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Before torch loads: ranks are forked, thread pools are not.
@@ -13,6 +15,13 @@ from instep._torch import adapter
 
 settings.register_profile("instep", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("instep")
+
+if torch.__version__ >= "2.16":  # MONAI 1.6 fails at import there, so it counts as absent.
+    sys.modules["monai"] = None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each collection would visit all that the tests have imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

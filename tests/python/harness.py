@@ -5,9 +5,11 @@ milliseconds. Each job has a time limit, and none of its processes outlives it.
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
+import secrets
 import signal
 import socket
 import subprocess
@@ -33,7 +35,9 @@ ROOT = Path(__file__).parents[2]
 GUARD = {"INSTEP_GUARD": "1"}
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "instep", "pytest"])
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed.checkpoint", "instep", "pytest", "hypothesis"]
+)
 
 
 @dataclass
@@ -46,11 +50,15 @@ class Outcome:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below those that the kernel hands out, which another test could get before this is used."""
+    while True:
+        port = 10_000 + secrets.randbelow(19_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def _rank_main(job, environment, backend, standin_folder, link):
+    gc.freeze()  # Collections then neither visit nor copy what the server has imported.
     os.setpgid(0, 0)
     os.environ.clear()
     os.environ.update(environment)

@@ -1,5 +1,6 @@
 """The installed C++ package, used from another project. `make test-cpp` builds what it installs."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -47,10 +48,17 @@ def test_any_launcher_and_number_of_ranks_learns_the_same_model(example):
 
 def test_ctrl_c_stops_a_rank_that_waits_for_the_others_and_leaves_nothing(example):
     def sockets():
-        lines = Path("/proc/net/unix").read_text().splitlines()
-        return {line.split()[-1] for line in lines if "@instep/" in line}
+        """instep's, of every job on this host: the names by inode."""
+        rows = map(str.split, Path("/proc/net/unix").read_text().splitlines())
+        return {f"socket:[{row[6]}]": row[-1] for row in rows if "@instep/" in row[-1]}
 
-    before = sockets()
+    def opened_by(process):
+        known, names = sockets(), set()
+        for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError, KeyError):
+                names.add(known[str(descriptor.readlink())])
+        return names
+
     place = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": str(free_port())}
     with subprocess.Popen(
         example,
@@ -58,10 +66,10 @@ def test_ctrl_c_stops_a_rank_that_waits_for_the_others_and_leaves_nothing(exampl
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as rank:
         try:
-            while not (opened := sockets() - before) and rank.poll() is None:
+            while not (opened := opened_by(rank)) and rank.poll() is None:
                 time.sleep(0.01)
             rank.send_signal(signal.SIGINT)
             assert rank.wait(10) == -signal.SIGINT
         finally:
             rank.kill()
-    assert opened and not opened & sockets()
+    assert opened and opened.isdisjoint(sockets().values())
