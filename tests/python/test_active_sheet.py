@@ -137,7 +137,7 @@ def test_a_file_that_is_no_sheet_is_named():
         (b"", "no row has the column names"),
         (b"id,label,Label\n", "row 1: two columns are called label"),
         (b"PK\x03\x04\x14\x00", "save it as CSV"),
-        (b"id,label\n" + b"\n" * "limit of 16 MiB"),
+        (b"id,label\n" + b"\n" * limits.SHEET.size, "limit of 16 MiB"),
         (b"id,label\n" + b"note\n" * 2 * SPARE_ROWS, "more than 10006 rows"),
         (b"id,label\n7," + b"x" * 200_000, "row 2: field larger"),
     ]:

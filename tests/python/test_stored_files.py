@@ -105,7 +105,7 @@ class Checkpoint(Format):
 
 
 class ReleasedCheckpoint(Checkpoint):
-    """As release 0.1 wrote it, with only the zip file's own checksums."""
+    """As format version 1 has it, with only the zip file's own checksums."""
 
     def begin(self, folder):
         result = super().begin(folder)
@@ -347,7 +347,7 @@ def test_a_person_may_edit_a_journal_and_a_typo_is_not_taken_for_a_torn_line(tmp
         assert Journal().go(tmp_path, 1)[1] == labels
     records = [json.loads(line) for line in whole.splitlines()] + [{"id": first, "label": "cat"}]
     lines = [json.dumps({key: each[key] for key in each if key != "crc"}) for each in records]
-    path.write_text("\r".join(lines))  # As release 0.1 wrote them, too.
+    path.write_text("\r".join(lines))  # As format version 1 has them, too.
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert [dict(zip(*Journal().go(tmp_path, 2), strict=True))[first] for _ in "ab"] == [
