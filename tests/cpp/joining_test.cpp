@@ -94,7 +94,7 @@ TEST(Joining, ATimeoutNamesTheLateRankOnAllAndLeavesTheStoreUsable) {
   for (const int impatient : {0, 1}) {
     auto patient = join_meanwhile(store, request_of(1 - impatient, 3));
     detail::JoinRequest request = request_of(impatient, 3);
-    request.patience = 1s;
+    request.join_timeout = 1s;
     EXPECT_THAT(thrown_by<TimeoutError>([&] { detail::join_by_store(store, request); }).ranks(),
                 ElementsAre(2));
     EXPECT_THAT(thrown_by<TimeoutError>([&] { patient.get(); }).ranks(), ElementsAre(2));
@@ -149,7 +149,7 @@ class SilentStore final : public detail::Store {
 TEST(Joining, AStoreThatNeverAnswersEndsAtTheDeadline) {
   const auto store = std::make_shared<SilentStore>();
   detail::JoinRequest request = request_of(1);
-  request.patience = 50ms;
+  request.join_timeout = 50ms;
   EXPECT_THAT(thrown_by<TimeoutError>([&] { detail::join_by_store(store, request); }).ranks(),
               ElementsAre(0));
   store->answers.count_down();
@@ -183,7 +183,7 @@ TEST(Joining, PreparingCountsAgainstNoDeadline) {
   slow.prepare = [](bool) { std::this_thread::sleep_for(1500ms); };
   auto other = join_meanwhile(store, slow);
   detail::JoinRequest request = request_of(0);
-  request.patience = 1s;
+  request.join_timeout = 1s;
   const Group group = detail::join_by_store(store, request);
   EXPECT_EQ(group.size(), other.get().size());
 }
