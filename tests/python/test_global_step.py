@@ -359,9 +359,12 @@ def test_a_failure_reaches_every_rank_and_changes_nothing():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"encoder": nn.Linear(2, 3)}, "encoder.weight is float32[3, 2]"),
-        ({"encoder": nn.Linear(2, 2).requires_grad_(False)}, "encoder.weight is frozen"),
-        ({"head": nn.Linear(2, 1)}, "head is given"),
+        (
+            {"encoder": nn.Linear(2, 3)},
+            "'encoder.weight' is float32[2, 2] on rank 0, but float32[3",
+        ),
+        ({"encoder": nn.Linear(2, 2).requires_grad_(False)}, "but frozen float32[2, 2] on rank 2"),
+        ({"head": nn.Linear(2, 1)}, "'head' is None on rank 0, but given"),
         ({"root": 1}, "root=1"),
     ],
 )

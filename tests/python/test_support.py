@@ -73,8 +73,8 @@ def test_seeds_of_many_places_and_epochs_all_differ():
 
 def test_generators_that_are_left_out_run_on():
     before = rng.RandomState()
-    expected = [draws()[1:] for _ in range(2)]
+    expected = [draws()[2:] for _ in range(2)]
     before.restore()
-    with rng.seeded(7, without=("numpy", "python")):
+    with rng.seeded(7, without=["numpy"]):
         inside = draws()
-    assert [inside[1:], draws()[1:]] == expected
+    assert [inside[2:], draws()[2:]] == expected

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 from instep._comm.communicator import Communicator
-from instep._comm.mismatch import require_alike
 from instep._torch import objects
+
+Outline = dict[str, str]
+"""What each tensor is, in words, by its name."""
 
 
 def refuse_communicating(name: str, model: nn.Module) -> None:
@@ -26,14 +28,14 @@ def refuse_communicating(name: str, model: nn.Module) -> None:
             )
 
 
-def outline_of(model: nn.Module, *, in_full: bool) -> dict[str, str]:
+def outline_of(model: nn.Module, *, in_full: bool) -> Outline:
     """Of the parameters; `in_full`, also of their layout in memory, and of the buffers."""
     outline = {}
     buffers = model.named_buffers() if in_full else ()
     for name, each in itertools.chain(model.named_parameters(), buffers):
         if nn.parameter.is_lazy(each):
             raise ValueError(f"the model's {name} is lazy; call the model once before training")
-        kind = _kind(each.dtype, each.shape)
+        kind = type_of(each.dtype, each.shape)
         if in_full and each.layout is torch.strided and not each.is_contiguous():
             kind += f" with strides {list(each.stride())}"
         is_frozen = not each.requires_grad and isinstance(each, nn.Parameter)
@@ -42,16 +44,26 @@ def outline_of(model: nn.Module, *, in_full: bool) -> dict[str, str]:
 
 
 @functools.lru_cache(1024)
-def _kind(dtype: torch.dtype, shape: torch.Size) -> str:
+def type_of(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
     return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
-def require_same_outline(comm: Communicator, name: str, outline: dict[str, str]) -> None:
+def difference(first: Outline, first_place: str, second: Outline, second_place: str) -> str:
+    """Names a tensor in which two unequal outlines differ."""
+    for name in (*first, *second):
+        one, other = first.get(name, "missing"), second.get(name, "missing")
+        if one != other:
+            return f"{name!r} is {one} {first_place}, but {other} {second_place}"
+    moved = next(one for one, other in zip(first, second, strict=True) if one != other)
+    return f"{moved!r} comes earlier {first_place} than {second_place}"
+
+
+def require_same_outline(comm: Communicator, name: str, outline: Outline) -> None:
     """The order counts too, since gradients are summed by position."""
-    if comm.differing(name, outline):
-        lines = comm.all_gather(name, [f"{key} is {kind}" for key, kind in outline.items()])
-        for row in itertools.zip_longest(*lines, fillvalue="there is no further parameter"):
-            require_alike(comm, name, dict(enumerate(row)))
+    if odd := comm.differing(name, outline):
+        everyone = comm.all_gather(name, outline)
+        change = difference(everyone[0], "on rank 0", everyone[odd[0]], f"on rank {odd[0]}")
+        comm.mismatch(f"the ranks' models differ in {name}(): {change}", odd)
 
 
 def devices_of(model: nn.Module) -> set[torch.device]:

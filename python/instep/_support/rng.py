@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-Kind = Literal["gpu", "numpy", "python"]
+Kind = Literal["gpu", "numpy"]
 
 _WORD = (1 << 32) - 1
 _GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio, whose multiples spread most evenly.
@@ -55,10 +55,9 @@ class RandomState:
             for device in devices
             if device.type != "cpu"
         }
-        self._python = self._numpy = None
-        if "python" not in without:
-            version, words, spare = random.getstate()
-            self._python = version, array("I", words), spare  # A tenth of the tuple's size.
+        version, words, spare = random.getstate()
+        self._python = version, array("I", words), spare  # A tenth of the tuple's size.
+        self._numpy = None
         if "numpy" not in without and (numpy_random := _numpy_random()):
             self._numpy = numpy_random.get_state(legacy=False)
 
@@ -66,9 +65,8 @@ class RandomState:
         torch.set_rng_state(self._cpu)
         for device, state in self._devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
-        if self._python:
-            version, words, spare = self._python
-            random.setstate((version, tuple(words), spare))
+        version, words, spare = self._python
+        random.setstate((version, tuple(words), spare))
         if self._numpy:
             _numpy_random().set_state(self._numpy)
 
@@ -86,8 +84,7 @@ def seed_all(
         generator.manual_seed(seed)
     for kind in {device.type for device in devices} - {"cpu", "cuda"}:
         torch.get_device_module(kind).manual_seed_all(seed)
-    if "python" not in without:
-        random.seed(seed)
+    random.seed(seed)
     if "numpy" not in without and (numpy_random := _numpy_random()):
         numpy_random.seed(seed ^ _GOLDEN)  # With torch's seed it would draw torch's numbers.
 

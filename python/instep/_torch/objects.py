@@ -102,6 +102,13 @@ def checksum(tensor: Tensor, total: int = 0) -> int:
     return files.checksum(memory, total) if plain.nbytes else total
 
 
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    for dimension, (extent, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        if stride == 0 and extent > 1:  # copy_ refuses an expanded tensor.
+            tensor, values = tensor.narrow(dimension, 0, 1), values.narrow(dimension, 0, 1)
+    tensor.copy_(values)
+
+
 def _same(tensor: Tensor) -> Tensor:
     return tensor
 

@@ -14,12 +14,13 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from instep._model.layout import difference
 from instep._support import files, limits
 from instep._support.errors import Error
 from instep._support.warn import warn
-from instep.federated._frozen import checksum_of
+from instep._torch.objects import checksum, overwrite
 from instep.federated._replica import Replica
-from instep.federated._state import difference, overwrite
+from instep.federated._state import outline_of
 from instep.federated._strategies import settings_of
 
 _FORMAT = "instep.federated"
@@ -92,10 +93,12 @@ class Checkpoint:
     def _require_same_model(self, saved: dict[str, Any]) -> None:
         whole = self._replica.whole
         if saved["layout"] != whole.layout:
-            change = difference(saved["layout"], "there", whole.layout, "here")
+            change = difference(
+                outline_of(saved["layout"]), "there", outline_of(whole.layout), "here"
+            )
             raise ValueError(f"{self._path} is of another model: {change}")
         for name, tensor in whole.named().items():
-            if name not in saved["model"] and checksum_of(tensor) != saved["frozen"][name]:
+            if name not in saved["model"] and checksum(tensor) != saved["frozen"][name]:
                 raise ValueError(
                     f"{self._path} is of a model whose frozen {name!r} had other values; it does "
                     "not hold the frozen base, so load or seed that as in the first run"

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from instep import _core
 from instep._comm.communicator import Communicator
 from instep._comm.pool import Pool
+from instep._model.layout import Outline, difference, require_same_outline, type_of
 from instep._support import checks
+from instep._torch.objects import overwrite
 
 _TYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -33,18 +35,8 @@ class Slot(NamedTuple):
 Layout = Sequence[Slot]
 
 
-def difference(first: Layout, first_place: str, second: Layout, second_place: str) -> str:
-    """Names a tensor in which two unequal layouts differ."""
-    left, right = (
-        {name: f"a {kind} of {str(dtype)[6:]}{list(shape)}" for name, kind, dtype, shape in layout}
-        for layout in (first, second)
-    )
-    for name in (*left, *right):
-        one, other = left.get(name, "missing"), right.get(name, "missing")
-        if one != other:
-            return f"{name!r} is {one} {first_place}, but {other} {second_place}"
-    moved = next(one for one, other in zip(left, right, strict=True) if one != other)
-    return f"{moved!r} comes earlier {first_place} than {second_place}"
+def outline_of(layout: Layout) -> Outline:
+    return {name: f"a {kind} of {type_of(dtype, shape)}" for name, kind, dtype, shape in layout}
 
 
 def _contents(model: nn.Module) -> tuple[list[Slot], list[Tensor]]:
@@ -72,13 +64,6 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _staged(tensors: list[Tensor]) -> list[Tensor]:
     return [each if _is_plain(each) else each.detach().cpu().contiguous() for each in tensors]
-
-
-def overwrite(tensor: Tensor, values: Tensor) -> None:
-    for dimension, (extent, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
-        if stride == 0 and extent > 1:  # copy_ refuses an expanded tensor.
-            tensor, values = tensor.narrow(dimension, 0, 1), values.narrow(dimension, 0, 1)
-    tensor.copy_(values)
 
 
 class State:
@@ -113,7 +98,7 @@ class State:
             return []
         layout, tensors = _contents(self.model)
         if layout != self._whole:
-            change = difference(self._whole, "at the start", layout, "now")
+            change = difference(outline_of(self._whole), "at the start", outline_of(layout), "now")
             raise ValueError(f"the model's architecture has changed: {change}")
         return [tensors[index] for index in self._places]
 
@@ -176,10 +161,7 @@ class State:
 
     def require_same(self, comm: Communicator, name: str) -> None:
         """Collective."""
-        if odd := comm.differing(name, self.layout):
-            layouts = comm.all_gather(name, self.layout)
-            change = difference(layouts[0], "on rank 0", layouts[odd[0]], f"on rank {odd[0]}")
-            comm.mismatch(f"the ranks' models differ in {name}(): {change}", odd)
+        require_same_outline(comm, name, outline_of(self.layout))
 
     def copy_from_root(self, comm: Communicator, name: str) -> None:
         """Collective."""
