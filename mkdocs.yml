@@ -38,6 +38,7 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - pymdownx.details
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
@@ -54,7 +55,6 @@ plugins:
               returns_multiple_items: false
               returns_named_value: false
               warn_missing_types: false
-              warn_unknown_params: false
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3

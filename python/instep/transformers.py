@@ -32,12 +32,24 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     a step does both.
 
     Args:
-        *args, **kwargs: For transformers.Trainer.
+        *args: For transformers.Trainer.
         global_batch_size: The samples of one optimiser step, over all ranks. By default
             `per_device_train_batch_size` times `gradient_accumulation_steps` times the ranks.
+        **kwargs: For transformers.Trainer.
 
     Raises:
         TypeError, ValueError: `global_batch_size` is bad, or a setting is not supported.
+
+    Notes:
+        - It refuses DeepSpeed, FSDP, tensor, context and sequence parallelism, several GPUs in one
+          process, LOMO, `auto_find_batch_size`, `batch_eval_metrics`, `eval_use_gather_object`,
+          `include_num_input_tokens_seen` and `batch_rebalance`.
+        - Resuming with another `global_batch_size` is a ValueError. A checkpoint of transformers'
+          own Trainer resumes in mid-epoch only with `ignore_data_skip=True`.
+        - `evaluate` and `predict` give each prediction once, in order, and the mean loss over all
+          items. `compute_loss` and `compute_loss_func` see one micro-batch, with its count as
+          `num_items_in_batch`.
+        - It overrides private parts of transformers' Trainer, which another release may change.
     """
 
     _evaluation: "_Evaluation | None" = None

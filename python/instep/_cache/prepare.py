@@ -76,6 +76,23 @@ def prepare(
         OSError: The cache cannot be written. Finished sources are kept, as after an error in `fn`.
         instep.RemoteError: Another rank raised.
         instep.MismatchError: The ranks differ in `sources` or `version`.
+
+    Notes:
+        - Every path, string or `bytes` in a source is tried as a path, at any depth. A file counts
+          by its size and time, and a folder by all that lies below it, through links too. Left out
+          are the cache itself, a dict's keys without a "/", and strings of only dots and slashes
+          inside a source.
+        - Without pickle it stores dense tensors, which come back on the CPU; arrays that hold no
+          objects; a MetaTensor with its affine, metadata and applied transforms; Python's plain
+          values and containers, `range`, `slice`, `Path` and `torch.Size`; and named tuples,
+          dataclasses and enums from the top of a module. The reader must have imported that module,
+          and no constructor is called.
+        - Hosts share a cache if they see each other's files in it, and the same sizes and times on
+          the sources. Other jobs are never awaited; if two build a source, both use the first
+          entry. A complete cache may be read-only.
+        - Reading a damaged sample is a ValueError, and the next call builds its source again.
+        - Before a job is set up it acts alone, so a dataset's constructor may call it before
+          Lightning starts its other processes.
     """
     comm = communicator_of(group)
     with comm.agree(_NAME) as call:

@@ -29,6 +29,14 @@ def init(*, timeout: float | None = None, guard: bool = False) -> None:
     Raises:
         ValueError: If `timeout` is not positive, or the launcher's variables make no sense.
         instep.Error: If a rank dies, disagrees or is too late while the group forms.
+
+    Notes:
+        - With NCCL, `dist.barrier()` also waits for the GPU's current stream. Without it,
+          collectives on CUDA tensors always block, and `recv` refuses them.
+        - If any rank of a machine has chosen another GPU than the first, all its ranks keep theirs.
+        - In a job that was set up on NCCL alone, instep's calls bring their own CPU channel. The
+          ranks join it at the first such call, or here; a rank that dies before that only looks
+          late.
     """
     limit = backend.FOR_EVER
     if timeout is not None:
@@ -98,6 +106,11 @@ def stragglers(*, group: Group = None) -> list[float]:
     Args:
         group: A torch process group whose ranks to list; by default all. The figures cover all of
             their groups.
+
+    Notes:
+        - Messages do not count, nor on one host do waits of under 0.5 ms on instep's backend.
+        - Under the guard, the time at which the CPU makes a call counts. So a slow GPU shows only
+          once it holds up its CPU, as at `loss.item()`.
     """
     known = lookup.checked(group)
     if known is None or (guard := job.current().guard) is None:

@@ -50,6 +50,31 @@ class Loader(Passes[EvenShares]):
     Raises:
         TypeError, ValueError: An argument is wrong. The other ranks get instep.RemoteError.
         instep.MismatchError: The ranks differ in their data, settings, sampler or keys.
+
+    Notes:
+        - A stream is read whole by every rank, in at most one worker, so decode in `collate_fn`. A
+          resume reads up to its position again. Its `set_epoch` is called if it has one, and
+          `len()` needs its length.
+        - The two samples of an empty part are fillers, from the same global batch. Calls that take
+          `ids` drop them as repeats, except with `keys`. The row gathers without `ids`, and a
+          differentiable `combine`, warn of them.
+        - A short batch goes to fewer ranks, so that none gets the single sample that BatchNorm1d
+          refuses. That needs more than two samples a rank in a full batch, and no `keys`.
+        - If `collate_fn` leaves out a sample, `weight` still counts it, with a warning; use `mean`.
+        - Before each sample, the global generators are seeded, and so are the dataset's transforms
+          that have `set_random_state` or `set_random_seed`. That takes about 20 µs, and is left out
+          for datasets that only store, such as tensors and lists. `collate_fn` goes on from the
+          last sample's draws. For other generators, `get_worker_info().seed` differs by rank,
+          worker and epoch.
+        - One rank may peek with `next(iter(loader))`, but not keep an iterator of its own across
+          collective calls.
+        - The ranks' data are compared by a sample of the dataset's attributes, and if those differ,
+          by eight samples. A difference in a few samples, or only in the files' content, can pass.
+        - A shuffled order takes 8 bytes a sample on each rank.
+        - `accelerator.prepare` returns it as it is, so move its batches to the device yourself.
+          Accelerate's `prepare_data_loader` and `skip_first_batches`, and Fabric's
+          `setup_dataloaders`, end in a TypeError. A sampler that is itself a shard is a ValueError,
+          unless all ranks of the group pass the same one.
     """
 
     __module__ = "instep"  # The name that pickles use.

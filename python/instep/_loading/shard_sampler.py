@@ -39,6 +39,13 @@ class ShardSampler(DistributedSampler[int]):
     Raises:
         TypeError: An argument is of a wrong type.
         ValueError: `keys` and `dataset` differ in length.
+
+    Notes:
+        - Without `keys`, shares differ in length by at most one. With them, each key goes to the
+          rank with the fewest indices, from the most frequent down.
+        - Lightning and Fabric leave it alone, but Lightning needs a sample on every rank.
+          `accelerator.prepare` and transformers' own Trainer would shard it again, which is a
+          ValueError when it is iterated.
     """
 
     __module__ = "instep"  # The name that pickles use.

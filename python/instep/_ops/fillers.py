@@ -8,6 +8,6 @@ passes: set[object] = set()
 
 def warn_of(name: str, remedy: str) -> None:
     warn(
-        f"{name}() got values in a Loader step of weight 0, whose samples only stand in and would "
+        f"{name}() got values in a Loader step of weight 0, whose samples are fillers and would "
         f"count twice. {remedy}, or use instep.Steps, which has no fillers"
     )

@@ -39,6 +39,15 @@ def gather_rows(
         RemoteError: Another rank had a bad argument, or too little memory. The group stays usable.
         MismatchError: The ranks differ in dtype, trailing shape, `root` or `expect`, or only some
             pass ids.
+
+    Notes:
+        - A rank that passed None gets the result on its current device of the others' kind. An
+          empty tensor's dtype and shape count only if all are empty; if all pass None, the result
+          is `torch.empty(0)`.
+        - Rows on a GPU travel through CPU memory. Sparse, nested and quantized tensors are refused;
+          `gather` moves any value.
+        - A receiver holds the result once, and 8 bytes a row. While it orders the ids, `expect`
+          takes 8 more, and so does each level of splitting sparse ids, usually one.
     """
     comm = communicator_of(group)
     with comm.agree("gather_rows") as call:
@@ -78,6 +87,11 @@ def all_gather_rows(
             some ranks' rows require grad.
         RemoteError: Another rank had a bad argument, or too little memory. The group stays usable.
         MismatchError: The ranks differ in dtype, trailing shape or `expect`, or only some pass ids.
+
+    Notes:
+        - A rank without rows passes its model's output sliced `[:0]`, and calls `backward()` too. A
+          dropped repeat gets a gradient of zero. Second derivatives work.
+        - The notes of `gather_rows` apply. Only the backward pass uses NCCL.
     """
     comm, name = communicator_of(group), "all_gather_rows"
     with comm.agree(name) as call:

@@ -49,6 +49,20 @@ def assemble(
             `sizes` or the other pieces of its key.
         RemoteError: Another rank's `pieces` raised or gave a malformed piece, or it had too little
             memory. That rank gets its own exception, and the group stays usable.
+
+    Notes:
+        - Only the root's `sizes` is used. Without it the root holds all pieces, and notices only
+          gaps below a key's highest index. A 0-dimensional tensor as a key counts as its number.
+        - Of a repeated piece, integers must be equal. Floats may differ by about 1e-3 of the
+          piece's norm (1e-6 in float64, and 4 steps of a 16-bit type), with elements counted as at
+          least 1e-3 on average. So a difference in a few elements can pass. To compare later
+          repeats, the root keeps about 200 bytes a piece.
+        - A rank computes on until 32 MiB or 512 pieces of its own are waiting. With `sizes`, it
+          waits before it starts a third unfinished volume, as long as waiting can help. Shuffled
+          slices keep many volumes unfinished, and the root must hold those.
+        - The root takes pieces between its own, so a slow one there delays a volume that is whole.
+        - Volumes are plain tensors. One of 1 MiB or more lies in mapped memory, which `resize_`
+          cannot grow.
     """
     comm = communicator_of(group)
     stream = Stream(comm, _NAME)

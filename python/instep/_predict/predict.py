@@ -64,6 +64,23 @@ def predict(
         RemoteError: Another rank had such an error or too little memory, or its `fn` or dataset
             raised. The ranks stop early, and the group stays usable.
         MismatchError: The ranks differ in their data, `root`, `eval`, or the model's weights.
+
+    Notes:
+        - Each rank takes a consecutive run of the dataset. With `batch_size=1`, the draws of `fn`
+          too are the same on any number of ranks.
+        - Return ragged outputs as a list. An empty dataset gives an empty tensor. The root briefly
+          holds all outputs twice.
+        - A list is structure, such as a model's heads, if each item has a row for each sample and
+          its length does not follow the batch's. One that could be either in all batches is a
+          ValueError, except for one item in batches of 1. A tuple is always structure, unless it
+          holds only strings.
+        - MetaTensors keep each sample's metadata with MONAI's `list_data_collate` or
+          `batch_size=1`. Otherwise they become plain tensors, with a warning. Other tensor
+          subclasses with attributes become plain too, except as a list's items.
+        - With FSDP, a rank with fewer batches repeats the dataset's first and drops the output.
+          `fn` must call the sharded modules in the same order on every rank.
+        - Pass a DDP model that `fn` calls as `model`. Otherwise it may broadcast its buffers, which
+          fails if a rank has no batch.
     """
     comm = communicator_of(group)
     with comm.agree(_NAME) as call:

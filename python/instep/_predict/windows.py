@@ -73,6 +73,17 @@ def predict_windows(
         RemoteError: Another rank's `fn` or `volumes` raised, or it had too little memory. That rank
             gets its own exception, and the group stays usable.
         MismatchError: The ranks differ in their volumes, their arguments, or the model's weights.
+
+    Notes:
+        - Windows are `int(size * (1 - overlap))` apart, and the last ends with the volume. The
+          Gaussian has a deviation of an eighth of `size`, and a floor of 0.001. Unlike in MONAI, an
+          output has the size of its window, and `size` takes no -1.
+        - Ranks take the next batch as they come free, and may run ahead as far as in `assemble`.
+          The root holds one unfinished output, and blends in the windows' order, on one thread and
+          between its own batches. Random draws follow from the volume and the batch.
+        - MONAI's `Compose.inverse` takes an output back to its file's grid. It also inverts
+          `NormalizeIntensity`, so invert only the spatial transforms.
+        - A model that FSDP has sharded is refused on more than one rank.
     """
     comm = communicator_of(group)
     stream = Stream(comm, _NAME)

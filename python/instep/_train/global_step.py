@@ -66,6 +66,25 @@ def global_step(
             `.grad` and the buffers are as before, and the group stays usable.
         MismatchError: The ranks differ in an argument, in a parameter's name, shape, dtype or
             `requires_grad`, or in the encoder's weights.
+
+    Notes:
+        - On a step, the encoder gets each micro-batch with the random draws and buffers of
+          `step.backward`, `head_loss` is seeded too, and the rows are in the order of
+          `step.ids.unique()`.
+        - Recomputing repeats each batch's autocast, buffers and global generators, so dropout is
+          exact. Embeddings that still differ by over 5% of their norm are a ValueError; use
+          `recompute=False` then.
+        - An iterator's input tensors are copied, since it may reuse their memory. A list's are not,
+          so pass a list if batches share a large tensor.
+        - Beside one batch's activations, a rank holds its inputs, embeddings and their gradient,
+          and glibc may keep one more batch's worth. The root holds all embeddings, which travel
+          through CPU memory.
+        - Buffers are sent at every step, so keep a large constant in a plain attribute. Except on a
+          step, BatchNorm's statistics come from the root's batches.
+        - `head_loss` may use the encoder's parameters. Frozen and unused ones keep `.grad` None,
+          sparse gradients stay sparse, and `grad_dtype` is kept.
+        - A DDP wrapper is bypassed, with its communication hooks, and gradient hooks run for each
+          batch. DTensors and layers that communicate are not supported.
     """
     step = batches if isinstance(batches, Step) else None
     with step._transaction() if step else contextlib.nullcontext():

@@ -79,6 +79,23 @@ class Step:
             RemoteError: Another rank had such an error or too little memory, or its dataset or
                 `loss_fn` raised. `.grad` and the buffers are as before, and the group stays usable.
             MismatchError: The ranks differ in their step, their data or their model.
+
+        Notes:
+            - `.grad` stays None for a parameter that is frozen or unused. Tied and sparse
+              parameters work. A total count of 0 gives a loss and gradient of 0.
+            - Enter autocast around the call or inside `loss_fn`. 16-bit gradients are summed in
+              float32. With `scaler`, go on with `scaler.step(optimizer)` and `scaler.update()`.
+            - BatchNorm updates its statistics once a step. A buffer whose shape changes takes the
+              first micro-batch's value.
+            - A DDP wrapper is bypassed, with its communication hooks. Gradient hooks run for each
+              micro-batch.
+            - Plain attributes, and generators other than the global ones, follow the rank's own
+              micro-batches. A trained parameter outside `model` is not summed, and gets a warning.
+            - The tensors' names, shapes and types are compared at each step. The data, the scale,
+              and some elements of each tensor are compared at the first step of a pass, and every
+              100.
+            - CUDA gradients stay on their GPU if the group has NCCL. Otherwise they go through CPU
+              memory, as sparse ones always do.
         """
         with self._transaction():
             return self._backward(model, loss_fn, scaler)

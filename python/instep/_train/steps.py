@@ -44,6 +44,15 @@ class Steps(Passes[MicroBatches]):
     Raises:
         TypeError, ValueError: An argument is wrong. The other ranks get instep.RemoteError.
         instep.MismatchError: The ranks differ in their data, settings or sampler.
+
+    Notes:
+        - Each rank gets consecutive micro-batches, or none, and no sample is a filler. It loads all
+          those of a step at once. A stream that raises ends the pass on its rank.
+        - A thread count that differs between ranks or from a loaded state's gets a warning, since
+          the bits then differ. So does a state with another `micro_batch_size`.
+        - It keeps the CPU memory of its sums for later steps, until it is deleted.
+        - The notes of `Loader` on streams, random draws, comparing data and trainers apply here
+          too.
     """
 
     __module__ = "instep"  # The name that pickles use.

@@ -59,6 +59,27 @@ class Loop:
         instep.Error: On rank 0, another job or Loop holds the journal.
         instep.RemoteError: Another rank raised one of those.
         instep.MismatchError: The ranks differ in their arguments.
+
+    Notes:
+        - A label is a number, string, tensor or array, or a list, tuple or dict of those. Tensors
+          come back on the CPU, and integer or boolean scalars as Python's. Yield costly labels:
+          each is on disk before the oracle goes on. Yielding an id again corrects it, and with
+          `wait=False` the oracle may leave ids out.
+        - "regression" takes "variance", "coreset", "random" or a function. "multilabel" and
+          "segmentation" take all but "badge", and average over the classes or positions; there a
+          single logit means yes against no.
+        - On resuming, a smaller `budget` drops no label. Ids in `initial` must follow their
+          samples, and a changed label there is a ValueError. To drop a class that has labels, label
+          those samples anew, or rename it in the journal's last `classes` line.
+        - A sample is known by what `pool[i]` returns under fixed seeds, so random transforms do no
+          harm. A pool of indices cannot tell that its data have moved, and a sample that cannot be
+          pickled keeps its id.
+        - A labelled sample that is found nowhere gets a warning, and its label stays with its id.
+          If that is gone or taken, the label is set aside until the sample returns. A smaller pool
+          without any sample of the journal is a ValueError.
+        - Rank 0 loads the samples that were asked for in its main process, again at every start,
+          and searches a changed pool alone. So a dataset that opens a file on first use has it open
+          when loader workers fork.
     """
 
     def __init__(

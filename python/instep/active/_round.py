@@ -64,6 +64,19 @@ class Round:
             RuntimeError: This round has made its query already.
             OSError: On rank 0, the journal cannot be written.
             instep.RemoteError: `predict_fn`, the oracle or the journal raised on another rank.
+
+        Notes:
+            - The same outputs give the same picks on any number of ranks, with ties to the lower
+              id. A model's last bits can change with the batch, and so can picks that nearly tie.
+            - A logit of -inf rules out its class. Outputs that all look like probabilities are
+              scored as such, with a warning; "badge" only warns. "bald" and "variance" warn if all
+              forward passes agree.
+            - Selection runs on the CPU, in float64. Embeddings stay on their rank, flattened, as
+              float32; "coreset" also sends the labelled ones to all, and needs no logits. "badge"
+              never forms its gradients, and keeps classes + width values a sample.
+            - For an oracle that asks people, `predict_fn` runs once more on the picks, for a guess
+              that is shown but never preselected. That needs a single number, or a logit for each
+              class.
         """
         if not self.is_last:
             self._loop._advance("query", self.number, lambda: self._loop._best(predict_fn, options))

@@ -29,6 +29,10 @@ def average(model: nn.Module, weight: float, *, group: Group = None) -> None:
             all weights are 0. The models are unchanged.
         RemoteError: Another rank had such an error, or too little memory. The group stays usable.
         MismatchError: The ranks' models differ in the name, shape or dtype of a tensor.
+
+    Notes:
+        - Frozen parameters are sent like any others, and integers above 2^53 lose their last bits.
+          The model may be in DDP. CUDA tensors go through NCCL if the group has it.
     """
     comm = communicator_of(group)
     with comm.agree(_NAME) as by_core:

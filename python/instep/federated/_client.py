@@ -93,6 +93,10 @@ class Client:
         seed: For generators of your own; made of the run's seed, `round` and `id` alone.
         state: A dict that the client keeps from turn to turn, on any rank and in checkpoints. It
             comes back as a copy, with its tensors on the CPU.
+
+    Notes:
+        - `state` may hold anything that pickles; with a checkpoint, only tensors, numbers and
+          strings, in lists and dicts.
     """
 
     def __init__(self, id: int, round: int, seed: int) -> None:
@@ -107,6 +111,11 @@ class Client:
         """Adds the strategy's term, if it has one, to the model's gradients. Local.
 
         A torch optimiser gets it unasked. Without one, call this after each backward pass.
+
+        Notes:
+            - Call it too if you want the term before clipping. With neither this call nor an
+              optimiser's step, the round raises.
+            - With a GradScaler and a fused optimiser, call `unscale_` before the step.
         """
         if self._corrector:
             self._corrector.by_hand()

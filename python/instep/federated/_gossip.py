@@ -26,6 +26,14 @@ class Gossip:
         TypeError, ValueError: An argument is bad.
         RemoteError: Another rank had such an error, or too little memory. The group stays usable.
         MismatchError: The ranks differ in `topology`, or in the name, shape or dtype of a tensor.
+
+    Notes:
+        - A step sends half of the rank's weight with its model, but keeps at least 1/2, so that its
+          training still counts when it runs ahead. Frozen parameters are sent like any others.
+        - An edge carries one share at a time, and is skipped until its receiver has stepped. So a
+          sleeping rank cuts a ring, while the exponential graph mixes around it.
+        - A rank holds a float64 copy of the model, one more for each neighbour, and the shares on
+          their way out.
     """
 
     def __init__(

@@ -51,6 +51,31 @@ class CsvOracle(PersonOracle):
         TypeError, ValueError: An argument is wrong. When it is asked: a sheet's record is damaged
             or of a newer instep, or `describe` or `show` returns what a sheet cannot hold.
         OSError: When it is asked, a file cannot be written.
+
+    Notes:
+        - An image is `(height, width)`, with 1, 3 or 4 channels before or after. `uint8` is shown
+          as it is, values from 0 to 1 as black to white, and others stretched. Images go to
+          `samples/`.
+        - A text of `describe` that a spreadsheet would take for a formula, number or date gets a
+          leading `'`. The page shows those columns if there is no `show`. It writes sheets in
+          UTF-8, and learns the complaints of `parse` from the job.
+        - For "multilabel", type `cat; dog` or `(none)`. A class named as `skip` takes precedence.
+          Type `[1.1]` for a class that a spreadsheet would confuse with another, such as `1.10`.
+        - A sheet may be in UTF-8, UTF-16, UTF-32 or Windows-1252, with commas, semicolons, tabs or
+          `|`. It may have a title, and blank, repeated, extra or reordered rows and columns.
+          Numbers and classes that a spreadsheet has reformatted, as `3,0` for 3 or `2-Jan` for
+          `1-2`, are understood.
+        - Reported and awaited are an unknown id or class, two labels for one id, an open quotation
+          mark, and missing rows. With neither `classes` nor `parse`, so are an ambiguous number
+          (`1,234`), a missing value (`#N/A`), and text where three quarters of the labels are
+          numbers.
+        - A file is read once it has not changed for 0.25 s. A last label without a line end, if it
+          could go on, waits until all rows are there and 5 s have passed.
+        - An erased label of an earlier query returns its sample to the pool; a spoiled one is
+          reported, and stays. A sheet keeps its ids when the pool changes, and of two sheets the
+          later change counts.
+        - Called by a function of your own, this oracle and `LabelStudioOracle` know only ids, and
+          have no guesses or corrections. Give each pool its own folder or project then.
     """
 
     def __init__(

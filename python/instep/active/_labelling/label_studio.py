@@ -50,6 +50,29 @@ class LabelStudioOracle(PersonOracle):
     Raises:
         TypeError, ValueError: An argument is wrong.
         instep.Error: When it is asked, the server refuses the token or a request.
+
+    Notes:
+        - New classes are added to the project, and an unknown one is reported and awaited. With
+          `wait=False`, a server that is down ends the loop.
+        - The model's guess is the task's prediction, which a new project does not fill in.
+        - Images travel inside the tasks, and so lie in Label Studio's database.
+
+    Example:
+        ```python
+        config = (
+            '<View><Image name="image" value="$image"/><RectangleLabels name="box" toName="image">'
+            '<Label value="car"/></RectangleLabels></View>'
+        )
+
+
+        def boxes(result):  # In per cent of the image.
+            return [[box["value"][key] for key in ("x", "y", "width", "height")] for box in result]
+
+
+        oracle = LabelStudioOracle(
+            url, token, project="Cars", show=paths.__getitem__, config=config, parse=boxes
+        )
+        ```
     """
 
     def __init__(

@@ -78,6 +78,21 @@ def asynchronous(
         RemoteError: Another rank raised one of those, had too little memory, or its `train` raised.
             The group stays usable.
         MismatchError: The ranks differ in their arguments or their models' tensors.
+
+    Notes:
+        - Rank 0 answers on a C++ thread, so its own training delays nobody. A rank's clients take
+          turns, so a slow one delays the others there. A client that is stopped while it talks to
+          rank 0 holds up all.
+        - Updates beyond `updates` are dropped, and a part-filled buffer is applied at the end and
+          in a checkpoint. One rank's `break` or exception ends the run for all.
+        - At the end, rank 0 warns of each client whose share of the updates is below 0.4 of its
+          share of the weight, if at least 5 were due.
+        - After a rank's death the run goes on without its clients, and the group's collective calls
+          fail.
+        - Rank 0 keeps a copy of each client's state. It saves as often as takes a tenth of its
+          time, and when the run ends, also by an error.
+        - If a client changes a frozen parameter, the turns in progress are trained again, and
+          `Latest` forgets the earlier models.
     """
     comm = communicator_of(group)
     with comm.agree(NAME) as call:

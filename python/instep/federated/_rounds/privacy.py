@@ -34,6 +34,17 @@ class Privacy:
         seed: Makes draws and noise repeat, for experiments: whoever knows it can remove the noise.
             By default they come from the system's entropy.
         accountant: "rdp", or "pld" for a tighter epsilon that takes longer to compute.
+
+    Notes:
+        - A round may draw nobody, and gets noise even so. A client with weight 0, NaN or an error
+          adds nothing. SCAFFOLD, the robust means and any strategy with its own `collect` are a
+          ValueError.
+        - A client's change to a shared buffer or a frozen parameter is discarded, with a warning.
+        - Epsilon is that for adding or removing one client, and counts the rounds in a checkpoint
+          too. Resuming with other settings, or without privacy, is a ValueError.
+        - The `seed` of `rounds` plays no part in draws or noise. This one is not stored. Its noise
+          depends on the round's number too, so a resumed run gets new noise, but two runs with one
+          seed share theirs.
     """
 
     clip: float

@@ -5,7 +5,15 @@ from instep.federated._strategies import Strategy
 
 
 class Median(Strategy):
-    """The next global model is the clients' median in each coordinate (Yin et al., 2018)."""
+    """The next global model is the clients' median in each coordinate (Yin et al., 2018).
+
+    Notes:
+        - Like `TrimmedMean` and `Krum`, it covers buffers too, and ignores weights other than 0. A
+          subclass's `update` gets the statistic as `mean`.
+        - With these three, each rank trains an equal share of the clients, and keeps their models
+          until the round ends. The coordinates are then dealt among the ranks, so none holds all
+          models.
+    """
 
     def _cut(self, count: int) -> int:
         return (count - 1) // 2
@@ -41,6 +49,10 @@ class Krum(Strategy):
 
     Raises:
         TypeError, ValueError: An argument is no integer, or out of its range.
+
+    Notes:
+        - A tie goes to the lower id. If failures leave too few clients in a round, it goes on
+          without its guarantee.
     """
 
     def __init__(self, faulty: int, keep: int = 1) -> None:

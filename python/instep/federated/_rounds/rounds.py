@@ -67,6 +67,30 @@ def rounds(
         instep.Error: On rank 0, another job uses the checkpoint.
         instep.RemoteError: Another rank raised one of those, or its `train` raised.
         instep.MismatchError: The ranks differ in their arguments or models.
+
+    Notes:
+        - Each call of `train` starts without gradients, in the mode that the model had at this
+          call. Afterwards the tensors, hooks, modes, submodules and attributes are put back, but
+          not a move to another device, nor changes inside other objects, such as a configuration.
+          What the loop's body writes into the model is discarded too.
+        - Clients with state, local tensors or a strategy's instructions are divided equally among
+          the ranks in advance. Local tensors start from rank 0's values, which the yielded model
+          keeps. A tied one matches by any name, and a pattern that matches nothing is a ValueError.
+        - Each rank keeps a CPU copy of the frozen parameters. One that a client changes is shared
+          from then on: the round is trained again, and vectors in `strategy.state` gain zeros. A
+          write through `.data` is found only by comparing about 256 elements, so write under
+          `torch.no_grad()`.
+        - A client of weight 0 is left out, and keeps its new state. A rejected or failed one keeps
+          its old. A round without a usable update changes nothing and warns, unless it drew all
+          clients.
+        - On resuming, other settings of the strategy get a warning. Another `clients`, `fraction`,
+          `seed`, `local`, `privacy`, class of strategy, architecture or frozen base is a
+          ValueError. Only rank 0 needs to see the folder, and a new call in the same process takes
+          it over.
+        - Sums are float64, and CUDA models go through the CPU. Buffers are averaged, never
+          optimised, and tied tensors count once. Integers round to the nearest, and with n clients
+          a round may lose bits above 2^50 / n. Sparse and sharded tensors, 8-bit floats that are
+          not frozen, and a DDP wrapper are refused.
     """
     comm = communicator_of(group)
     with comm.agree(NAME) as call:

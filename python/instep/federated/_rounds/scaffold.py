@@ -63,6 +63,11 @@ class Scaffold(Strategy):
 
     Raises:
         TypeError, ValueError: An argument is no number, or out of its range.
+
+    Notes:
+        - A client's variate is the mean of its uncorrected gradients, which stays valid with
+          momentum or Adam. A client that has not trained yet counts as zero, with the mean weight.
+        - `SCAFFOLD` is an alias.
     """
 
     def __init__(self, lr: float = 1.0) -> None:
