@@ -19,6 +19,7 @@ namespace instep {
 void average(Group& group, const std::vector<Buffer>& tensors, double weight,
              const CallOptions& options = std::source_location::current());
 
+/// The same, for one span of numbers.
 template <class T, std::size_t Extent>
 void average(Group& group, std::span<T, Extent> values, double weight,
              const CallOptions& options = std::source_location::current()) {

@@ -14,7 +14,9 @@
 
 namespace instep {
 
-/// Contiguous elements. A `shape` is optional, and is only compared between ranks.
+/// Contiguous elements: a `std::span` of any trivially copyable type, or
+/// `Buffer(pointer, count, dtype, shape)` for types that C++20 lacks, such as DType::bfloat16.
+/// A `shape` is optional, and is only compared between ranks.
 template <class Byte>
 struct BasicBuffer {
   using Void = std::conditional_t<std::is_const_v<Byte>, const void, void>;
@@ -47,10 +49,13 @@ struct BasicBuffer {
   }
 };
 
+/// Data that a call may write.
 using Buffer = BasicBuffer<std::byte>;
+/// An input.
 using ConstBuffer = BasicBuffer<const std::byte>;
 
-/// One block for each rank, in rank order.
+/// One block for each rank, in rank order: a span to split evenly, `Blocks(span, counts)`, or a
+/// `std::vector<Buffer>`.
 template <class Byte>
 class BasicBlocks {
  public:
@@ -96,7 +101,9 @@ class BasicBlocks {
   std::vector<Block> listed_;
 };
 
+/// Blocks that a call writes.
 using Blocks = BasicBlocks<std::byte>;
+/// Blocks of input; a list of them is a `std::vector<ConstBuffer>`.
 using ConstBlocks = BasicBlocks<const std::byte>;
 
 }  // namespace instep

@@ -1,4 +1,4 @@
-// What a group throws. A bad argument is a std::invalid_argument and leaves the group usable.
+// What a group throws.
 #pragma once
 
 #include <memory>
@@ -9,6 +9,8 @@
 
 namespace instep {
 
+/// The base of what a group throws. A bad argument is a std::invalid_argument instead, and leaves
+/// the group usable.
 class Error : public std::runtime_error {
  public:
   explicit Error(const std::string& message, std::vector<int> ranks = {})

@@ -30,36 +30,53 @@ void allocate_together(Group& group, std::size_t bytes, FunctionRef<void()> allo
 
 /// All ranks make the same collective calls in the same order. A Group is a handle: copies share
 /// one group, which this rank leaves when the last copy goes.
+///
+/// Data is a Buffer, and data with a block for each rank is Blocks; a `std::span` converts to both.
+/// A collective's input and output may overlap in any way: all input counts as read first, and the
+/// output's blocks as written in rank order. That costs a copy of the output, unless the only
+/// overlap is that a rank's block for itself is the very block that it goes to.
+///
+/// Each call but subgroup() and the two gathers that find their counts has a form that ends in
+/// `_async` and returns a Work. Collectives run in the order in which they were asked for.
 class Group {
   using Here = std::source_location;
 
  public:
   /// Joins the ranks that torchrun, mpirun or srun started. Without a launcher the group has one.
+  /// `from_environment({.name = ..., .timeout = ...})` names it in errors and bounds its waits.
   static Group from_environment(const GroupOptions& options = {});
 
   explicit Group(std::shared_ptr<detail::Core> core) : core_(std::move(core)) {}
 
+  /// This rank's number, from 0.
   [[nodiscard]] int rank() const;
+  /// The number of ranks.
   [[nodiscard]] int size() const;
 
-  /// Every rank passes the same list. Members are numbered in its order; others get nothing.
+  /// Every rank passes the same list. Members are numbered in its order; others get std::nullopt.
   std::optional<Group> subgroup(const std::vector<int>& ranks,
                                 const CallOptions& options = Here::current());
 
+  /// Returns when all ranks have called it.
   void barrier(const CallOptions& options = Here::current());
+  /// Replaces `data` by the root's, in place.
   void broadcast(Buffer data, int root, const CallOptions& options = Here::current());
-  /// Only the root's `data` changes.
+  /// Combines all ranks' `data` in place. Only the root's changes.
   void reduce(Buffer data, Op op, int root, const CallOptions& options = Here::current());
+  /// Combines all ranks' `data` in place, on every rank.
   void all_reduce(Buffer data, Op op, const CallOptions& options = Here::current());
-  /// Only the root's `output` is used.
+  /// Puts each rank's `input` into its block of the root's `output`. No other `output` is used.
   void gather(ConstBuffer input, Blocks output, int root,
               const CallOptions& options = Here::current());
+  /// Puts each rank's `input` into its block of every rank's `output`.
   void all_gather(ConstBuffer input, Blocks output, const CallOptions& options = Here::current());
-  /// Only the root's `input` is used.
+  /// Gives each rank its block of the root's `input`. No other `input` is used.
   void scatter(ConstBlocks input, Buffer output, int root,
                const CallOptions& options = Here::current());
+  /// Gives each rank the combination of its block of all ranks' `input`.
   void reduce_scatter(ConstBlocks input, Buffer output, Op op,
                       const CallOptions& options = Here::current());
+  /// Block j of rank i's `input` becomes block i of rank j's `output`.
   void all_to_all(ConstBlocks input, Blocks output, const CallOptions& options = Here::current());
 
   /// Messages of one sender and tag arrive in order. A large send waits for its receive.
@@ -69,6 +86,7 @@ class Group {
   int receive(Buffer data, int source, std::int64_t tag = 0,
               const CallOptions& options = Here::current());
 
+  /// The asynchronous forms of the calls above.
   Work barrier_async(const CallOptions& options = Here::current());
   Work broadcast_async(Buffer data, int root, const CallOptions& options = Here::current());
   Work reduce_async(Buffer data, Op op, int root, const CallOptions& options = Here::current());
@@ -88,8 +106,9 @@ class Group {
   Work receive_async(Buffer data, int source, std::int64_t tag = 0,
                      const CallOptions& options = Here::current());
 
-  /// Gathers any number of values from each rank. Off the root the result is empty. If a rank
-  /// has no memory for it, that rank throws std::bad_alloc and the others a RemoteError.
+  /// Gathers any number of values from each rank, and returns a vector for each. Off the root the
+  /// result is empty. If a rank has no memory for it, that rank throws std::bad_alloc and the
+  /// others a RemoteError, and the group stays usable.
   template <class T, std::size_t Extent>
   auto gather(std::span<T, Extent> input, int root, const CallOptions& options = Here::current()) {
     auto result = room_for<T>(input.size(), rank() == root, options);
@@ -97,7 +116,7 @@ class Group {
     return result;
   }
 
-  /// Gathers any number of values from each rank, on every rank.
+  /// The same, on every rank.
   template <class T, std::size_t Extent>
   auto all_gather(std::span<T, Extent> input, const CallOptions& options = Here::current()) {
     auto result = room_for<T>(input.size(), true, options);

@@ -14,17 +14,23 @@
 
 namespace instep {
 
+/// How gather_rows() orders its rows, and who gets them.
 struct RowOptions {
-  std::size_t width = 1;  ///< The elements in a row.
-  /// One for each row. The order is then by id, and an id is kept once, from the lowest rank.
+  std::size_t width = 1;  ///< The elements in a row; the same on every rank.
+  /// One for each row, of any values. The order is then by id, and an id is kept once: its first
+  /// row on the lowest rank. A rank without rows may leave them out.
   std::optional<std::span<const std::int64_t>> ids = {};
-  std::optional<int> root = 0;             ///< With std::nullopt, every rank gets the rows.
-  std::optional<std::size_t> expect = {};  ///< Demands the ids from 0 to `expect` - 1.
+  std::optional<int> root = 0;  ///< The rank that gets the rows, or std::nullopt for all.
+  /// Demands exactly the ids from 0 to `expect` - 1, or so many rows if there are no ids. If that
+  /// is not met, every rank throws std::invalid_argument, and the group stays usable.
+  std::optional<std::size_t> expect = {};
 };
 
+/// The types of score that top_k() takes.
 template <class T>
 concept Score = std::same_as<T, float> || std::same_as<T, double> || std::same_as<T, std::int64_t>;
 
+/// An entry of top_k()'s result.
 template <Score T>
 struct Scored {
   T score;
@@ -47,8 +53,15 @@ std::vector<Scored<T>> top_k(Group& group, std::span<const T> scores,
 }  // namespace detail
 
 /// All ranks' rows, one after another, in rank order or by id. Off the root the result is empty.
-/// A rank with a bad argument throws std::invalid_argument, one without the memory
-/// std::bad_alloc, and the others a RemoteError.
+/// `rows` is a flat span of any trivially copyable type.
+///
+/// ```cpp
+/// auto whole = instep::gather_rows(world, std::span(rows), {.width = 3, .ids = ids});
+/// ```
+///
+/// A rank with a bad argument throws std::invalid_argument, one without the memory std::bad_alloc,
+/// and the others a RemoteError. It is a MismatchError if ranks differ in type, `width`, `root` or
+/// `expect`, or if only some pass ids.
 template <class T, std::size_t Extent>
 auto gather_rows(Group& group, std::span<T, Extent> rows, const RowOptions& how = {},
                  const CallOptions& options = std::source_location::current()) {
@@ -61,8 +74,13 @@ auto gather_rows(Group& group, std::span<T, Extent> rows, const RowOptions& how 
   return whole;
 }
 
-/// The `k` highest scores of all ranks, on every rank: highest first, ties to the lower id. An id
-/// counts once, with its highest score. NaN is a bad argument.
+/// The `k` highest scores of all ranks, as a `std::vector<Scored<T>>` on every rank: highest first,
+/// ties to the lower id, and fewer if there are fewer ids. An id counts once, with its highest
+/// score. Errors are those of gather_rows(): NaN is a bad argument, and ranks must agree on `k`.
+///
+/// ```cpp
+/// for (const auto& [score, id] : instep::top_k(world, std::span(scores), ids, 10)) { ... }
+/// ```
 template <class T, std::size_t Extent>
   requires Score<std::remove_const_t<T>>
 auto top_k(Group& group, std::span<T, Extent> scores, std::span<const std::int64_t> ids,

@@ -9,8 +9,10 @@
 
 namespace instep {
 
-/// The run of the indices below `count` that falls to `rank` of `size`. Runs follow each other in
-/// rank order, and the first `count % size` are longer by one.
+/// The run of the indices below `count` that falls to `rank` of `size`, ascending. Runs follow each
+/// other in rank order, and the first `count % size` are longer by one.
+///
+/// All forms are local. A negative count or a rank outside the size throws std::invalid_argument.
 std::vector<std::int64_t> shard(std::int64_t count, int rank, int size);
 
 /// The indices into `keys` that fall to `rank` of `size`, ascending. Equal keys stay on one rank:
@@ -21,6 +23,7 @@ std::vector<std::int64_t> shard(std::span<const std::int64_t> keys, int rank, in
 inline std::vector<std::int64_t> shard(const Group& group, std::int64_t count) {
   return shard(count, group.rank(), group.size());
 }
+/// The same, by `keys`.
 inline std::vector<std::int64_t> shard(const Group& group, std::span<const std::int64_t> keys) {
   return shard(keys, group.rank(), group.size());
 }

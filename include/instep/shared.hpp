@@ -16,8 +16,9 @@ std::shared_ptr<std::byte> allocate_shared_bytes(std::size_t bytes);
 
 }  // namespace detail
 
-/// A contiguous range that owns its elements. Any part of it can be passed to any group, with the
-/// same results as for ordinary memory. Making and destroying one are local.
+/// A zeroed, contiguous range that owns its elements, and can be moved but not copied. Any span of
+/// it can be passed to any group, with the same results as for ordinary memory, and collectives use
+/// it in place. Making and destroying one are local.
 template <class T>
   requires std::is_trivially_copyable_v<T>
 class Shared {

@@ -36,6 +36,14 @@ enum class DType : std::uint8_t {
   float8_e5m2fnuz,
 };
 
+/// How a reduction combines the ranks' elements.
+///
+/// | Op | Types |
+/// |---|---|
+/// | `sum`, `product` | integers (which wrap), bool (as or, and), 16- to 64-bit floats, complex |
+/// | `min`, `max` | integers, bool, floats (NaN wins) |
+/// | `average` | floats, complex, integers (rounded towards zero) |
+/// | `bit_and`, `bit_or`, `bit_xor` | integers, bool |
 enum class Op : std::uint8_t { sum, average, product, min, max, bit_and, bit_or, bit_xor };
 
 namespace detail {
@@ -70,6 +78,7 @@ constexpr std::optional<DType> dtype_named(std::string_view name) {
 
 }  // namespace detail
 
+/// The bytes of one element.
 constexpr std::size_t size_of(DType dtype) {
   return detail::dtype_facts[static_cast<std::size_t>(dtype)].size;
 }
@@ -78,6 +87,7 @@ constexpr std::string_view name_of(DType dtype) {
 }
 constexpr std::string_view name_of(Op op) { return detail::op_names[static_cast<std::size_t>(op)]; }
 
+/// The DType of a C++ type; `bytes` for any plain data without one.
 template <class Element>
 constexpr DType dtype_of() {
   using T = std::remove_cv_t<Element>;

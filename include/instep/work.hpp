@@ -14,7 +14,8 @@ class Task;
 struct Access;
 }  // namespace detail
 
-/// The call's buffers must stay alive and untouched until it is done, so the destructor waits.
+/// An asynchronous call. Its buffers must stay alive and untouched until it is done, so the
+/// destructor waits; during stack unwinding it ends the group first.
 class [[nodiscard]] Work {
  public:
   Work(std::shared_ptr<detail::Core> core, std::shared_ptr<detail::Task> task);
