@@ -77,11 +77,6 @@ void bind_sums(py::module_& module) {
         const CallOptions options = options_for("rounds()");
         without_gil([&] { self.finish(group, options); });
       });
-  module.def("add_noise", [](py::handle vector, py::handle random, double deviation) {
-    const std::span<double> values = vector_of(vector);
-    const ConstView bytes(random);
-    without_gil([&] { detail::add_noise(values, bytes.bytes(), deviation); });
-  });
 }
 
 /// Runs `action(cohort, options)` without the GIL.

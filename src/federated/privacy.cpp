@@ -1,9 +1,6 @@
 #include "federated/privacy.hpp"
 
-#include <array>
 #include <cmath>
-#include <cstring>
-#include <numbers>
 
 namespace instep::detail {
 
@@ -27,23 +24,6 @@ void add_clipped(ReproducibleSum& sum, flat::Tensors tensors, std::span<const do
   for_each_change([&](std::size_t first, std::span<const double> changes) {
     sum.add(first, changes, norm > clip ? clip / norm : 1);
   });
-}
-
-void add_noise(std::span<double> values, std::span<const std::byte> random, double deviation) {
-  std::array<std::uint64_t, 2> words{};
-  if (random.size() < (values.size() + 1) / 2 * sizeof(words)) {
-    throw std::invalid_argument("the random bytes are too few");
-  }
-  const auto uniform = [](std::uint64_t word) {
-    return (static_cast<double>(word) + 0.5) * 0x1p-64;
-  };
-  for (std::size_t i = 0; i < values.size(); i += 2) {  // By Box and Muller's method.
-    std::memcpy(words.data(), &random[i / 2 * sizeof(words)], sizeof(words));
-    const double radius = deviation * std::sqrt(-2 * std::log(uniform(words[0])));
-    const double angle = 2 * std::numbers::pi * uniform(words[1]);
-    values[i] += radius * std::cos(angle);
-    if (i + 1 < values.size()) values[i + 1] += radius * std::sin(angle);
-  }
 }
 
 }  // namespace instep::detail

@@ -9,10 +9,8 @@ import os
 import torch
 from torch import Tensor
 
-from instep import _core
 from instep._support import checks
 
-_WORD = 8  # Random bytes for each draw, and for each coordinate's noise.
 _DRAW_RANGE = 1 << 53
 _NOISE_CHUNK = 1 << 20
 
@@ -66,23 +64,31 @@ class Privacy:
             raise ImportError("Privacy needs dp-accounting: pip install 'instep[privacy]'")
 
 
-def _random_bytes(privacy: Privacy, count: int, *purpose: int | str) -> bytes:
+def _random_words(privacy: Privacy, count: int, *purpose: int | str) -> Tensor:
     """torch's generator will not do: its seeds have 32 bits, and its stream can be predicted."""
+    size = count * torch.int64.itemsize
     if privacy.seed is None:
-        return os.urandom(count)
-    return hashlib.shake_128(repr((privacy.seed, *purpose)).encode()).digest(count)
+        random = os.urandom(size)
+    else:
+        random = hashlib.shake_128(repr((privacy.seed, *purpose)).encode()).digest(size)
+    return torch.frombuffer(bytearray(random), dtype=torch.int64)
 
 
 def draw(privacy: Privacy, round: int, clients: int, fraction: float) -> list[int]:
-    random = bytearray(_random_bytes(privacy, _WORD * clients, round, "draw"))
-    numbers = torch.frombuffer(random, dtype=torch.int64) & _DRAW_RANGE - 1
+    numbers = _random_words(privacy, clients, round, "draw") & _DRAW_RANGE - 1
     return (numbers < int(fraction * _DRAW_RANGE)).nonzero().flatten().tolist()
 
 
 def add_noise(privacy: Privacy, round: int, vector: Tensor) -> None:
-    for index, part in enumerate(vector.split(_NOISE_CHUNK)):
-        random = _random_bytes(privacy, _WORD * (len(part) + 1), round, "noise", index)
-        _core.add_noise(part, random, privacy.noise * privacy.clip)
+    for index, first in enumerate(range(0, len(vector), _NOISE_CHUNK)):
+        part = vector[first : first + _NOISE_CHUNK]
+        # Uniform between -1/2 and 1/2. Each tail comes from the numbers near 0, which a float64
+        # holds exactly, so that both reach 9 standard deviations.
+        uniform = (
+            _random_words(privacy, len(part), round, "noise", index).double() + 0.5
+        ) / 2.0**64
+        normal = torch.special.ndtri(uniform.abs()).copysign_(uniform)
+        part.add_(normal, alpha=privacy.noise * privacy.clip)
 
 
 @functools.lru_cache(16)
