@@ -37,15 +37,6 @@ Tensors flattened(const Backend::TensorLists& lists) {
   return all;
 }
 
-/// An all-to-all's uneven blocks could overwrite input that has not been sent yet.
-bool overlap(const Tensors& inputs, const Tensors& outputs) {
-  return std::ranges::any_of(inputs, [&](const at::Tensor& input) {
-    return std::ranges::any_of(outputs, [&](const at::Tensor& output) {
-      return input.has_storage() && output.has_storage() && input.is_alias_of(output);
-    });
-  });
-}
-
 /// Cuts `whole` along its first dimension, evenly if `splits` is empty.
 template <class Byte>
 BasicBlocks<Byte> split_rows(const BasicBuffer<Byte>& whole, std::vector<std::int64_t> splits,
@@ -249,6 +240,7 @@ Handle Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
 Handle Backend::all_reduce_each(Tensors& tensors, const c10d::AllreduceOptions& options,
                                 OpType type) {
   Plan plan(*this, options.timeout, options.asyncOp);
+  plan.staging.keep_apart(tensors, tensors);
   for (const at::Tensor& tensor : tensors) {
     const Op op = plan.reduction(options.reduceOp, tensor);
     plan.calls.push_back(
@@ -322,6 +314,7 @@ Handle Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& input
                                                 const c10d::AllgatherOptions& options) {
   check_pairs(outputs, inputs);
   Plan plan(*this, options.timeout, options.asyncOp);
+  plan.staging.keep_apart(inputs, outputs);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     plan.calls.push_back(detail::all_gather_call(plan.staging.input(inputs[i], "input"),
                                                  plan.staging.output(outputs[i], "output"),
@@ -334,6 +327,7 @@ Handle Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& input
 Handle Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
   Plan plan(*this, options.timeout, options.asyncOp);
+  if (inputs.size() > 1) plan.staging.copy_outputs();  // They may be a later call's input.
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     Tensors by_rank;
     for (const Tensors& list : outputs) {
@@ -381,6 +375,7 @@ Handle Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& input
                                                 const c10d::ReduceScatterOptions& options) {
   check_pairs(outputs, inputs);
   Plan plan(*this, options.timeout, options.asyncOp);
+  plan.staging.keep_apart(inputs, outputs);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Op op = plan.reduction(options.reduceOp, inputs[i]);
     plan.calls.push_back(detail::reduce_scatter_call(plan.staging.input(inputs[i], "input"),
@@ -392,7 +387,6 @@ Handle Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& input
 
 Handle Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
   Plan plan(*this, options.timeout, options.asyncOp);
-  if (overlap(inputs, outputs)) plan.staging.copy_inputs();
   plan.calls.push_back(detail::all_to_all_call(plan.staging.inputs(inputs, "input_tensor_list"),
                                                plan.staging.outputs(outputs, "output_tensor_list"),
                                                plan.options));
@@ -404,7 +398,6 @@ Handle Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                               std::vector<std::int64_t>& input_splits,
                               const c10d::AllToAllOptions& options) {
   Plan plan(*this, options.timeout, options.asyncOp);
-  if (overlap({input}, {output})) plan.staging.copy_inputs();
   plan.calls.push_back(detail::all_to_all_call(
       split_rows(plan.staging.input(input, "input"), input_splits, size_, "input_split_sizes"),
       split_rows(plan.staging.output(output, "output"), output_splits, size_, "output_split_sizes"),

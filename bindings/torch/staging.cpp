@@ -3,6 +3,8 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 
+#include "instep/detail/overlap.hpp"
+
 namespace instep::adapter {
 
 DType dtype_of(at::ScalarType type) {
@@ -34,6 +36,17 @@ DType dtype_of(at::ScalarType type) {
 
 namespace {
 
+bool is_dense(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         !tensor.is_quantized() && !tensor.is_meta();
+}
+
+/// Whether the core can use its memory as it is.
+bool is_plain(const at::Tensor& tensor) {
+  return is_dense(tensor) && tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() &&
+         !tensor.is_neg();
+}
+
 /// An expanded tensor has one element for many positions, and can hold only results that agree.
 void copy_into(const at::Tensor& target, const at::Tensor& results) {
   at::Tensor distinct = target;
@@ -55,13 +68,10 @@ void copy_into(const at::Tensor& target, const at::Tensor& results) {
 }  // namespace
 
 Buffer Staging::stage(const at::Tensor& tensor, std::string_view name, Use use) {
-  TORCH_CHECK_VALUE(tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
-                        !tensor.is_quantized() && !tensor.is_meta(),
-                    name, " must be a dense tensor with data");
+  TORCH_CHECK_VALUE(is_dense(tensor), name, " must be a dense tensor with data");
   at::Tensor plain = tensor;
   const bool widens = widens_ && is_narrow_integer(tensor);
-  if (widens || (copies_inputs_ && use == Use::read) || !tensor.is_cpu() ||
-      !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
+  if (widens || (copies_outputs_ && use != Use::read) || !is_plain(tensor)) {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     plain = at::empty(tensor.sizes(), at::TensorOptions(widens ? at::kLong : tensor.scalar_type()));
     if (use != Use::write && tensor.is_cpu()) reads_.emplace_back(tensor, plain);
@@ -105,10 +115,25 @@ ConstBlocks Staging::inputs(const std::vector<at::Tensor>& tensors, std::string_
 
 Blocks Staging::outputs(const std::vector<at::Tensor>& tensors, std::string_view name) {
   TORCH_CHECK_VALUE(!tensors.empty(), name, " is empty");
+  // Copies are written back last, yet of outputs that overlap the later one must win.
+  if (!std::ranges::all_of(tensors, is_plain)) copy_outputs();
   std::vector<Buffer> blocks;
   blocks.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) blocks.push_back(output(tensor, name));
   return blocks;
+}
+
+void Staging::keep_apart(const std::vector<at::Tensor>& inputs,
+                         const std::vector<at::Tensor>& outputs) {
+  if (outputs.size() < 2) return;
+  if (!std::ranges::all_of(outputs, is_plain)) return copy_outputs();  // As in outputs().
+  std::vector<detail::Footprint> all;
+  for (std::size_t call = 0; call < outputs.size(); ++call) {
+    all.emplace_back(outputs[call].const_data_ptr(), outputs[call].nbytes(), true, call);
+    if (!is_plain(inputs[call])) continue;  // It is copied before the first call.
+    all.emplace_back(inputs[call].const_data_ptr(), inputs[call].nbytes(), false, call);
+  }
+  if (detail::has_conflict(all)) copy_outputs();
 }
 
 // Either may run on a thread without the caller's inference and grad modes; below autograd none

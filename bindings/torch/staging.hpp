@@ -31,8 +31,11 @@ class Staging {
   ConstBlocks inputs(const std::vector<at::Tensor>& tensors, std::string_view name);
   Blocks outputs(const std::vector<at::Tensor>& tensors, std::string_view name);
 
+  /// For pairs that are a call each. If one call would write what another uses, all results wait in
+  /// copies until the last has ended. The core sees to any overlap within a call.
+  void keep_apart(const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs);
   /// Both apply to the tensors that are staged afterwards. The second makes narrow integers int64.
-  void copy_inputs() { copies_inputs_ = true; }
+  void copy_outputs() { copies_outputs_ = true; }
   void widen_integers() { widens_ = true; }
 
   /// A device's streams belong to the calling thread, so such a call must run there.
@@ -52,7 +55,7 @@ class Staging {
   // Each pair is the user's tensor and its copy.
   std::vector<std::pair<at::Tensor, at::Tensor>> reads_;
   std::vector<std::pair<at::Tensor, at::Tensor>> writes_;
-  bool copies_inputs_ = false;
+  bool copies_outputs_ = false;
   bool widens_ = false;
   bool uses_device_ = false;
 };

@@ -12,7 +12,7 @@ using Instant = std::chrono::steady_clock::time_point;
 using Seconds = std::chrono::duration<double>;
 
 /// Ranks that differ in this refuse each other. Raise it with any change to what ranks exchange.
-inline constexpr int protocol_version = 5;
+inline constexpr int protocol_version = 6;
 
 struct Settings {
   std::string host;             ///< INSTEP_HOST: ranks with different values share no memory.

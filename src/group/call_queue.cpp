@@ -29,7 +29,8 @@ class CallQueue::TaskWait final : public Wait {
     const GroupState& group_state = queue_.context_.group_state;
     if (os::on_main_thread()) {
       const CallNumber running = number();
-      if (const auto other = group_state.crossed_by(running)) {
+      group_state.note_threads();
+      if (const auto other = group_state.crossed_by(running, [&] { return site().in_backward; })) {
         group_state.note_mismatch(running, *other);
       }
     }

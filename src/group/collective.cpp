@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "diagnosis/patience.hpp"
+#include "group/overlap.hpp"
 #include "monitor/wait.hpp"
 
 namespace instep::detail {
@@ -29,6 +30,7 @@ class EngineWait final : public Wait, public Waiter {
 
   std::optional<Failure> obstacle() override {
     if (number_ != 0) group_state_.note_waiting(number_);
+    if (number_ != 0 && os::on_main_thread()) group_state_.note_threads();
     // Read first: a rank that saw the group fail may have gone since, and is not the cause.
     const std::vector<Departure> gone = group_state_.departures(needed_.value()());
     std::optional<Failure> failure;
@@ -65,8 +67,9 @@ class EngineWait final : public Wait, public Waiter {
   }
 
  private:
-  [[nodiscard]] bool is_crossed() const {
-    const std::optional<CallNumber> other = group_state_.crossed_by(number_);
+  [[nodiscard]] bool is_crossed() {
+    const std::optional<CallNumber> other =
+        group_state_.crossed_by(number_, [&] { return site().in_backward; });
     if (!other ||
         !(task_ != nullptr ? task_->seems_awaited_on_main_thread() : os::on_main_thread()))
       return false;
@@ -116,7 +119,7 @@ void run_collective(const Context& context, const Call& call, CallNumber number,
   EngineWait wait(context, call, number, task);
   try {
     if (call.prepare) call.prepare();
-    context.engine.run(call, wait);
+    run_despite_overlap(context.engine, call, group_state.me(), wait);
     group_state.note_ended(number);
   } catch (const Disagreement&) {
     conclude(group_state, diagnose_mismatch(group_state, call, number, wait.site())).raise();

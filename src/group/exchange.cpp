@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "diagnosis/absence.hpp"
+#include "instep/detail/overlap.hpp"
 #include "kernels/copy.hpp"
 #include "monitor/wait.hpp"
 
@@ -63,8 +64,23 @@ void Exchange::end(Request request, std::exception_ptr error) {
   --open_;
 }
 
+void Exchange::save_sends_from(const Buffer& written) {
+  const auto save = [overwritten = Footprint(written.data, written.bytes(), true)](Request& send) {
+    const ConstBuffer& data = send.task->call.input.whole();
+    if (send.copy.empty() && overwritten.overlaps({data.data, data.bytes(), false})) {
+      send.copy.assign(data.data, data.data + data.bytes());
+    }
+  };
+  for (Peer& to : peers_) {
+    std::ranges::for_each(to.unsent, save);
+    for (auto& [offer, send] : to.offered) save(send);
+    for (auto& [offer, send] : to.sending) save(send);
+  }
+}
+
 void Exchange::post(std::shared_ptr<Task> task) {
   const Call& call = task->call;
+  if (call.operation == Operation::receive && !idle()) save_sends_from(call.output.whole());
   Request request{.task = std::move(task)};
   ++open_;
   if (call.operation == Operation::send) {
@@ -87,9 +103,10 @@ void Exchange::post(std::shared_ptr<Task> task) {
   arrivals_.erase(arrival);
 }
 
-bool Exchange::try_announce(Peer& to, const Call& send, const Site& runtime_site, bool eager) {
+bool Exchange::try_announce(Peer& to, const Call& send, const std::byte* from,
+                            const Site& runtime_site, bool eager) {
   const ConstBuffer& data = send.input.whole();
-  const std::span payload(data.data, eager ? data.bytes() : 0);
+  const std::span payload(from, eager ? data.bytes() : 0);
   const Note note(send, runtime_site);
   const Frame frame{.kind = eager ? Frame::Kind::message : Frame::Kind::offer,
                     .dtype = data.dtype,
@@ -105,7 +122,8 @@ bool Exchange::try_announce(Peer& to, const Call& send, const Site& runtime_site
 
 bool Exchange::try_send_at_once(const Call& send, const Site& runtime_site) {
   Peer& to = peer(send.root);
-  return to.unsent.empty() && is_eager(to, send) && try_announce(to, send, runtime_site, true);
+  return to.unsent.empty() && is_eager(to, send) &&
+         try_announce(to, send, send.input.whole().data, runtime_site, true);
 }
 
 bool Exchange::is_eager(const Peer& to, const Call& send) const {
@@ -148,7 +166,7 @@ void Exchange::progress() {
 bool Exchange::try_first_frame(Peer& to, Request& request) {
   const Task& task = *request.task;
   const bool eager = is_eager(to, task.call);
-  if (!try_announce(to, task.call, task.runtime_site(), eager)) return false;
+  if (!try_announce(to, task.call, request.to_send(), task.runtime_site(), eager)) return false;
   if (eager) {
     end(std::move(request));
   } else {
@@ -179,7 +197,7 @@ void Exchange::stream(Peer& to) {
     const Frame frame{.kind = Frame::Kind::data,
                       .payload_bytes = static_cast<std::uint32_t>(bytes),
                       .tag = offer};
-    if (!to.link->try_send({frame, {data.data + request.moved, bytes}, {}})) return;
+    if (!to.link->try_send({frame, {request.to_send() + request.moved, bytes}, {}})) return;
     ++pieces_moved_;
     request.moved += bytes;
     if (request.moved == data.bytes()) {

@@ -29,6 +29,11 @@ class Exchange {
     std::shared_ptr<Task> task;
     std::size_t moved = 0;
     std::exception_ptr error = nullptr;
+    std::vector<std::byte> copy = {};  ///< Of a send's data, if a later receive overwrites that.
+
+    [[nodiscard]] const std::byte* to_send() const {
+      return copy.empty() ? task->call.input.whole().data : copy.data();
+    }
   };
 
   explicit Exchange(const Context& context);
@@ -82,7 +87,9 @@ class Exchange {
 
   [[nodiscard]] bool is_eager(const Peer& to, const Call& send) const;
   /// Sends the whole message if `eager`, or else its offer.
-  static bool try_announce(Peer& to, const Call& send, const Site& runtime_site, bool eager);
+  static bool try_announce(Peer& to, const Call& send, const std::byte* from,
+                           const Site& runtime_site, bool eager);
+  void save_sends_from(const Buffer& written);
   void credit(Peer& from, std::size_t cost) const;
   bool try_first_frame(Peer& to, Request& request);
   void write(Peer& to);

@@ -8,11 +8,6 @@
 namespace instep::detail {
 namespace {
 
-bool overlap(const ConstBuffer& one, const ConstBuffer& other) {
-  return one.count != 0 && other.count != 0 && std::less()(one.data, other.data + other.bytes()) &&
-         std::less()(other.data, one.data + one.bytes());
-}
-
 std::size_t least_bytes_in(const Arena::Header& header) {
   if (header.chunk_bytes != 0) return header.chunk_bytes;
   return header.crowded ? tuning::crowded_in_place_from : tuning::in_place_from;
@@ -43,24 +38,11 @@ bool InPlace::offer(const Call& call, const CallDigest& digest) {
     if (to == me_.rank) continue;
     const ConstBuffer block = block_for(call, to, me_.size);
     const auto offset = block.count == 0 ? 0 : heap_->offset_of({block.data, block.bytes()});
-    if (!offset || is_overwritten(call, block)) return false;
+    if (!offset) return false;
     place = kernels::copy_bytes(std::as_bytes(std::span(&*offset, 1)), place);
     if (!sends_blocks(call.operation)) break;
   }
   return true;
-}
-
-/// Whether this rank would change `block` while a peer reads it.
-bool InPlace::is_overwritten(const Call& call, const ConstBuffer& block) const {
-  if (call.operation == Operation::all_reduce || !is_receiver(call, me_.rank)) return false;
-  for (int from = 0; from < me_.size; ++from) {
-    if (!is_sender(call, from)) continue;
-    const Buffer output = block_from(call, from, me_.size);
-    const bool stays = from == me_.rank && !reduces(call.operation) &&
-                       output.data == block_for(call, from, me_.size).data;
-    if (!stays && overlap(output, block)) return true;
-  }
-  return false;
 }
 
 void InPlace::finish(const Call& call, const CallDigest& digest, Waiter& waiter) {
@@ -75,6 +57,10 @@ void InPlace::finish(const Call& call, const CallDigest& digest, Waiter& waiter)
   std::atomic_thread_fence(std::memory_order_acquire);
   if (arena_.withdrawn().load(std::memory_order_relaxed)) stepper_.await_failure(waiter);
   stepper_.step(digest, waiter);
+  if (call.operation != Operation::all_reduce) return;
+  const Buffer& data = call.output.whole();
+  kernels::copy_bytes(head_, data.data);
+  kernels::copy_bytes(tail_, data.data + data.bytes() - tail_.size());
 }
 
 /// The `bytes` that `rank` has for this one.
@@ -93,19 +79,46 @@ std::byte* InPlace::offered_by(int rank, const Call& call, std::size_t bytes) {
   return heap->data() + offset;
 }
 
-/// Each rank reduces one slice from all buffers, and writes it to all.
+/// Sets the kernel's inputs and copies to that place in each rank's buffer.
+void InPlace::point_at(const Call& call, std::size_t offset) {
+  const Buffer& data = call.output.whole();
+  for (int rank = 0; rank < me_.size; ++rank) {
+    std::byte* const place =
+        (rank == me_.rank ? data.data : offered_by(rank, call, data.bytes())) + offset;
+    inputs_[static_cast<std::size_t>(rank)] = place;
+    if (rank != me_.rank) copies_[index_among_peers(me_.rank, rank)] = place;
+  }
+}
+
+/// Each rank reduces one slice from all buffers, and writes it to all. At the two ends some rank's
+/// page may also hold other data, so each rank reduces those for itself.
 void InPlace::all_reduce(const Call& call) {
   const Buffer& data = call.output.whole();
-  const std::size_t share = slice_bytes(data.bytes(), me_.size);
-  const std::size_t first = share * static_cast<std::size_t>(me_.rank);
-  std::span<std::byte> rest = part_of(data, first, share);
-  if (rest.empty()) return;
-  for (int rank = 0; rank < me_.size; ++rank) {
-    std::byte* const slice =
-        rank == me_.rank ? rest.data() : offered_by(rank, call, data.bytes()) + first;
-    inputs_[static_cast<std::size_t>(rank)] = slice;
-    if (rank != me_.rank) copies_[index_among_peers(me_.rank, rank)] = slice;
+  const std::size_t page = os::page_bytes();
+  std::size_t head = 0;
+  std::size_t tail = 0;
+  point_at(call, 0);
+  for (const std::byte* buffer : inputs_) {
+    const std::size_t within = reinterpret_cast<std::uintptr_t>(buffer) % page;
+    head = std::max(head, (page - within) % page);
+    tail = std::max(tail, (within + data.bytes()) % page);
   }
+  const std::size_t first = std::min(round_up(head, tuning::cache_line), data.bytes());
+  const std::size_t inner = data.bytes() - std::min(tail, data.bytes());
+  const std::size_t end = std::max(first, inner - (inner % tuning::cache_line));
+  head_.resize(first);
+  tail_.resize(data.bytes() - end);
+  if (!head_.empty()) reduce_piece(kernels_, call, inputs_, head_);
+  point_at(call, end);
+  if (!tail_.empty()) reduce_piece(kernels_, call, inputs_, tail_);
+
+  const std::size_t each = slice_bytes(end - first, me_.size);
+  const std::size_t own = std::min(end, first + (each * static_cast<std::size_t>(me_.rank)));
+  reduce_slice(call, own, {data.data + own, std::min(each, end - own)});
+}
+
+void InPlace::reduce_slice(const Call& call, std::size_t first, std::span<std::byte> rest) {
+  point_at(call, first);
   // Sequentially consistent, like withdraw(): this rank sees the withdrawal, or is seen to write.
   arena_.writing(me_.rank).store(true);
   while (!rest.empty() && !arena_.withdrawn().load()) {
@@ -121,8 +134,9 @@ void InPlace::all_reduce(const Call& call) {
 void InPlace::withdraw(const Call& call) {
   arena_.withdrawn().store(true);  // Sequentially consistent; see all_reduce().
   if (call.operation != Operation::all_reduce) return;
+  const Buffer& data = call.output.whole();
   while (!patience::await(patience::for_a_stop, [&] { return !has_writers(); })) {
-    if (heap_->make_private(call.output.whole().data)) return;
+    if (heap_->make_private({data.data, data.bytes()})) return;
   }
 }
 

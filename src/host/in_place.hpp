@@ -10,7 +10,8 @@
 namespace instep::detail {
 
 /// At the first step each sender offers its blocks, as offsets in its heap. A closing step keeps
-/// them from being changed or freed while a peer uses them. Only all-reduce writes to a peer.
+/// them from being changed or freed while a peer uses them. Only all-reduce writes to a peer,
+/// and only to pages that lie wholly in the peer's buffer, which that peer can take back.
 class InPlace {
  public:
   InPlace(const LocalRanks& local, const Arena& arena, Stepper& stepper,
@@ -26,9 +27,10 @@ class InPlace {
 
  private:
   [[nodiscard]] std::size_t offer_bytes(const Call& call) const;
-  [[nodiscard]] bool is_overwritten(const Call& call, const ConstBuffer& block) const;
   std::byte* offered_by(int rank, const Call& call, std::size_t bytes);
   void all_reduce(const Call& call);
+  void reduce_slice(const Call& call, std::size_t first, std::span<std::byte> rest);
+  void point_at(const Call& call, std::size_t offset);
   [[nodiscard]] bool has_writers() const;
 
   const LocalRanks& local_;
@@ -41,6 +43,9 @@ class InPlace {
   std::vector<std::optional<os::Mapping>> heaps_;  // The peers', as far as they have been used.
   std::vector<const std::byte*> inputs_;           // By local rank, for the kernel.
   std::vector<std::byte*> copies_;
+  // The results at the two ends of an all-reduce's buffer, until the closing step.
+  std::vector<std::byte> head_;
+  std::vector<std::byte> tail_;
 };
 
 }  // namespace instep::detail

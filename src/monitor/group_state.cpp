@@ -211,21 +211,37 @@ Progress GroupState::progress(int rank) const {
   if (local_rank_of(rank) < 0) return remote_->progress(rank);
   const RankSlot& slot = local_.status.slot(local_rank_of(rank));
   const CallNumber on_main_thread = slot.asked_on_main_thread.load(std::memory_order_acquire);
+  const CallNumber alone = slot.awaited_alone.load(std::memory_order_acquire);  // See its store.
   return {.own = slot.asked[index_of(Sequence::own)].load(std::memory_order_relaxed),
           .backend = slot.asked[index_of(Sequence::backend)].load(std::memory_order_relaxed),
           .own_on_main_thread = on_main_thread,
+          .own_alone = alone,
           .suspended = slot.suspended.load(std::memory_order_relaxed)};
 }
 
-std::optional<CallNumber> GroupState::crossed_by(CallNumber call) const {
-  if (sequence_of(call) != index_of(Sequence::backend)) return std::nullopt;
-  const CallNumber next_own =
-      number_of(index_of(Sequence::own), place_of(progress(me().rank).own) + 1);
-  const bool crossed = std::ranges::any_of(everyone_, [&](int rank) {
-    const Progress theirs = progress(rank);
-    return theirs.own_on_main_thread >= next_own && theirs.backend < call;
-  });
-  return crossed && place_of(call) > 0 ? std::optional(next_own) : std::nullopt;
+void GroupState::note_threads() const {
+  RankSlot& slot = own_slot();
+  const CallNumber call = slot.asked_on_main_thread.load(std::memory_order_relaxed);  // Its own.
+  // Release: whoever sees this also sees the calls of the threads that have ended.
+  slot.awaited_alone.store(call != 0 && process_state().has_one_thread() ? call : 0,
+                           std::memory_order_release);
+}
+
+std::optional<CallNumber> GroupState::crossed_by(CallNumber call,
+                                                 FunctionRef<bool()> in_backward) const {
+  if (sequence_of(call) != index_of(Sequence::backend) || place_of(call) == 0) return std::nullopt;
+  const auto crossing = [&](CallNumber Progress::* awaited) {
+    const CallNumber next_own =
+        number_of(index_of(Sequence::own), place_of(progress(me().rank).own) + 1);
+    const bool crossed = std::ranges::any_of(everyone_, [&](int rank) {
+      const Progress theirs = progress(rank);
+      return theirs.*awaited >= next_own && theirs.backend < call;
+    });
+    return crossed ? std::optional(next_own) : std::nullopt;
+  };
+  const std::optional<CallNumber> suspected = crossing(&Progress::own_on_main_thread);
+  if (!suspected || in_backward()) return suspected;
+  return process_state().has_one_thread() ? crossing(&Progress::own_alone) : std::nullopt;
 }
 
 Ranks GroupState::late_for(CallNumber call) const {

@@ -70,9 +70,14 @@ class GroupState final : public Members {
   void note_waiting(CallNumber call) const;
   void note_arrival(CallNumber call) const;
   [[nodiscard]] Progress progress(int rank) const;
+  /// For a main thread that waits: tells the peers whether its process has any other.
+  void note_threads() const;
   /// For a call of the backend that this rank's main thread awaits: the call of instep's own in
-  /// which a late rank's main thread awaits this rank instead. Neither could ever end.
-  [[nodiscard]] std::optional<CallNumber> crossed_by(CallNumber call) const;
+  /// which a late rank's main thread awaits this rank instead. Another thread of either could still
+  /// make the missing call, and then it is left to the search for deadlocks. That is not so for a
+  /// call `in_backward`, since helper threads, such as a DataLoader's, are common and run none.
+  [[nodiscard]] std::optional<CallNumber> crossed_by(CallNumber call,
+                                                     FunctionRef<bool()> in_backward) const;
   /// The ranks that have not asked for collective number `call`, as far as is known.
   [[nodiscard]] Ranks late_for(CallNumber call) const;
 

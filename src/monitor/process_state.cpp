@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "instep/detail/runtime.hpp"
 #include "os/process.hpp"
 
 namespace instep::detail {
@@ -62,6 +63,10 @@ void ProcessState::note_thread() {
   thread_local Activity token;
   token = threads_;
   noted_for = process_;
+}
+
+bool ProcessState::has_one_thread() const {
+  return !is_own_thread && runtime().threads() <= 1 && threads_.use_count() - 1 <= 1;
 }
 
 void ProcessState::mark_own_thread() { is_own_thread = true; }

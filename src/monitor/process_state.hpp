@@ -39,6 +39,8 @@ class ProcessState {
 
   /// Counts the calling thread, while it lives, among those that might make a call.
   void note_thread();
+  /// Whether no other thread might. False on instep's own, which cannot count the language's.
+  [[nodiscard]] bool has_one_thread() const;
   /// Keeps the calling thread out of that count, because it is one of instep's own.
   static void mark_own_thread();
   static bool on_own_thread();

@@ -26,6 +26,7 @@ struct Progress {
   CallNumber own = 0;
   CallNumber backend = 0;
   CallNumber own_on_main_thread = 0;
+  CallNumber own_alone = 0;  ///< The same, if it waits in that and has no other thread.
   CallNumber suspended = 0;
 
   [[nodiscard]] bool has_reached(CallNumber call) const {
@@ -34,7 +35,8 @@ struct Progress {
   }
 
   static auto fields(auto& self) {
-    return std::tie(self.own, self.backend, self.own_on_main_thread, self.suspended);
+    return std::tie(self.own, self.backend, self.own_on_main_thread, self.own_alone,
+                    self.suspended);
   }
 };
 

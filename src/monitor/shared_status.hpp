@@ -19,6 +19,7 @@ struct RankSlot {
   alignas(tuning::apart) os::Doorbell bell;
   alignas(tuning::apart) PerSequence<std::atomic<CallNumber>> asked;  ///< Its latest collectives.
   std::atomic<CallNumber> asked_on_main_thread;  ///< The latest of Sequence::own.
+  std::atomic<CallNumber> awaited_alone;         ///< The same, if the process has no other thread.
   std::atomic<CallNumber> suspended;  ///< One that stands still while a signal handler waits.
   PerSequence<std::atomic<Instant>> arrived;  ///< At its latest collective across hosts.
   alignas(tuning::apart) std::array<std::atomic<std::int64_t>, counters_per_rank> counters;

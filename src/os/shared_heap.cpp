@@ -44,6 +44,11 @@ struct flock lock_on(short type, std::size_t offset, std::size_t bytes) {
 
 }  // namespace
 
+std::size_t page_bytes() {
+  static const auto bytes = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  return bytes;
+}
+
 /// A child maps the blocks privately, through a file description of its own with a lock on each.
 /// Such locks last as long as the mappings do, so they tell which pages a child may still read.
 class SharedHeap::Forks {
@@ -126,7 +131,7 @@ SharedHeap::SharedHeap() : file_(create_growing_memory("instep-buffers")) {}
 std::shared_ptr<std::byte> SharedHeap::allocate(std::size_t bytes) {
   if (bytes == 0) return nullptr;
   if (bytes > PTRDIFF_MAX / 2) throw NoRoom(bytes);
-  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  const std::size_t page = page_bytes();
   give_back({});
   const Extent extent = reserve((bytes + page - 1) / page * page);
   void* const mapped = fill(extent)
@@ -177,11 +182,16 @@ bool SharedHeap::fill(Extent extent) const {
 
 void SharedHeap::release(std::byte* address, Extent extent) {
   std::unique_lock lock(Forks::instance().mutex);
-  const bool was_shared = blocks_.erase(address) > 0;
+  const auto first = blocks_.lower_bound(address);
+  const bool is_whole =
+      first != blocks_.end() && first->first == address && first->second.bytes == extent.bytes;
+  blocks_.erase(first, blocks_.lower_bound(address + extent.bytes));
   lock.unlock();
   ::munmap(address, extent.bytes);
-  // The extent of a block that was made private stays reserved, as a peer may yet write there.
-  if (was_shared && generation_ == fork_generation()) give_back({extent});
+  if (generation_ != fork_generation()) return;
+  if (is_whole) return give_back({extent});
+  // A part was made private. The extent stays reserved, as a peer may yet write there.
+  if (!is_held_by_child(extent)) std::ignore = drop_pages(extent);
 }
 
 /// Also those that a child held when they were freed.
@@ -230,21 +240,30 @@ std::optional<std::size_t> SharedHeap::offset_of(std::span<const std::byte> memo
   return block->second.offset + within;
 }
 
-bool SharedHeap::make_private(const std::byte* address) {
+bool SharedHeap::make_private(std::span<std::byte> memory) {
   const std::scoped_lock lock(Forks::instance().mutex);
-  const auto block = block_around(address);
+  const auto block = block_around(memory.data());
   if (block == blocks_.end()) return true;
-  const auto& [start, extent] = *block;
-  void* const copy = ::mmap(nullptr, extent.bytes, read_write, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const auto [start, whole] = *block;
+  const std::size_t page = page_bytes();
+  const auto within = static_cast<std::size_t>(memory.data() - start);
+  const std::size_t first = (within + page - 1) / page * page;
+  const std::size_t end = std::min(whole.bytes, (within + memory.size()) / page * page);
+  if (first >= end) return true;
+  const Extent part{whole.offset + first, end - first};
+  void* const copy = ::mmap(nullptr, part.bytes, read_write, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (copy == MAP_FAILED) return false;
-  std::memcpy(copy, start, extent.bytes);
-  if (::mremap(copy, extent.bytes, extent.bytes, MREMAP_MAYMOVE | MREMAP_FIXED, start) ==
+  std::memcpy(copy, start + first, part.bytes);
+  if (::mremap(copy, part.bytes, part.bytes, MREMAP_MAYMOVE | MREMAP_FIXED, start + first) ==
       MAP_FAILED) {
-    ::munmap(copy, extent.bytes);
+    ::munmap(copy, part.bytes);
     return false;
   }
-  if (!is_held_by_child(extent)) std::ignore = drop_pages(extent);
+  if (!is_held_by_child(part)) std::ignore = drop_pages(part);
   blocks_.erase(block);
+  if (first > 0) blocks_.emplace(start, Extent{whole.offset, first});
+  if (end < whole.bytes)
+    blocks_.emplace(start + end, Extent{whole.offset + end, whole.bytes - end});
   return true;
 }
 

@@ -12,6 +12,8 @@
 
 namespace instep::os {
 
+std::size_t page_bytes();
+
 /// Each block is whole pages of the file, in a mapping of its own. A forked child gets the blocks
 /// as copy-on-write memory that belongs to no heap.
 class SharedHeap : public std::enable_shared_from_this<SharedHeap> {
@@ -27,9 +29,10 @@ class SharedHeap : public std::enable_shared_from_this<SharedHeap> {
   /// Where `memory` lies in the file, if it is part of one block.
   [[nodiscard]] std::optional<std::size_t> offset_of(std::span<const std::byte> memory) const;
 
-  /// Turns the block around `address` into ordinary memory with the same contents, which no other
-  /// process can write to. False if there is no room for the copy.
-  bool make_private(const std::byte* address);
+  /// Turns the pages that lie wholly in `memory` into ordinary memory with the same contents, which
+  /// no other process can write to. The rest of their block stays shared, as other calls may be
+  /// using it. False if there is no room for the copy.
+  bool make_private(std::span<std::byte> memory);
 
  private:
   struct Extent {

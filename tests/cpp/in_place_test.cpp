@@ -95,7 +95,7 @@ TEST(InPlace, InputsAndOutputsMayBeOneBuffer) {
     expect_blocks([](int rank) { return rank + 1; });
     group.reduce_scatter(std::span(whole), block(me), Op::sum);
     expect_blocks([&](int rank) { return (rank + 1) * (rank == me ? 3 : 1); });
-    // Peers would see these two overwrite their input, so both are staged.
+    // Peers would see these two overwrite their input, so both get a copy.
     for (int rank = 0; rank < 3; ++rank) std::ranges::fill(block(rank), (10 * me) + rank);
     group.all_to_all(std::span(whole), std::span(whole));
     expect_blocks([&](int rank) { return (10 * rank) + me; });
@@ -133,6 +133,55 @@ TEST(InPlace, AStoppedPeerThatWakesAfterTheErrorWritesNothing) {
     Trap::opened = true;
     peer_ended.wait();
     EXPECT_EQ(std::ranges::count(values, 5), many);
+  });
+}
+
+TEST(InPlace, AFailedCallTakesBackOnlyItsOwnPartOfABuffer) {
+  std::latch peer_ended(1);
+  run_ranks(3, [&](Group& group) {
+    std::optional<Group> failing = group.subgroup({0, 1});
+    std::optional<Group> healthy = group.subgroup({0, 2});
+    Shared<int> values(2 * many);
+    std::ranges::fill(values, 1);
+    // They meet inside a page, which is another one on rank 1.
+    const auto front = std::span(values).subspan(group.rank() == 1 ? 0 : 100, many);
+    const auto back = std::span(values).subspan(many + 100);
+    if (group.rank() == 1) {
+      const Trap trap(&values[3 * many / 4]);
+      group.barrier();
+      EXPECT_THROW(failing.value().all_reduce(front, Op::sum), TimeoutError);
+      return peer_ended.count_down();
+    }
+    group.barrier();
+    if (group.rank() == 0) {
+      const Work other = healthy.value().all_reduce_async(back, Op::sum);
+      Trap::time_out(failing.value().all_reduce_async(front, Op::sum));
+      std::ranges::fill(front, 5);
+      Trap::opened = true;
+      other.wait();
+      EXPECT_EQ(std::ranges::count(front, 5), many);
+    } else {
+      peer_ended.wait();
+      healthy.value().all_reduce(back, Op::sum);
+    }
+    EXPECT_EQ(std::ranges::count(back, 2), back.size());
+  });
+}
+
+TEST(InPlace, AnOutputMayLieAcrossBlocksOfTheInput) {
+  run_ranks(2, [](Group& group) {
+    Shared<int> shared(2 * many);
+    std::vector<int> ordinary(2 * many);
+    for (const std::span<int> whole : {std::span<int>(shared), std::span<int>(ordinary)}) {
+      const std::span<int> middle = whole.subspan(many / 2, many);
+      std::iota(whole.begin(), whole.end(), 0);
+      group.all_gather(middle, whole);
+      for (std::size_t i = 0; i < whole.size(); ++i) ASSERT_EQ(whole[i], (many / 2) + (i % many));
+      std::iota(whole.begin(), whole.end(), 0);
+      group.reduce_scatter(whole, middle, Op::sum);
+      const std::size_t first = group.rank() == 0 ? 0 : many;
+      for (std::size_t i = 0; i < many; ++i) ASSERT_EQ(middle[i], 2 * (first + i));
+    }
   });
 }
 

@@ -58,6 +58,30 @@ def test_backward_on_one_rank_gets_its_hint():
     expect(launch(job, 3), RuntimeError, None, "only rank 0 called backward()")
 
 
+@pytest.mark.parametrize("late_call", ["torch", "instep"])
+def test_a_late_thread_may_make_the_call_that_a_main_thread_has_skipped(late_call, hosts):
+    def job():
+        total = torch.ones(1)
+        late, other = lambda: dist.all_reduce(total), instep.barrier
+        if late_call == "instep":
+            late, other = other, late
+        thread = threading.Timer(0.5, late)
+        thread.start() if dist.get_rank() else late()
+        other()
+        if dist.get_rank():
+            thread.join()
+        return total.item()
+
+    assert run(job, 2, hosts=hosts) == [2, 2]
+
+
+def test_without_such_a_thread_a_skipped_call_is_a_mismatch(hosts):
+    def job():
+        instep.barrier() if dist.get_rank() else dist.all_reduce(torch.ones(1))
+
+    expect(launch(job, 2, hosts=hosts), instep.MismatchError, None, "all_reduce", "barrier")
+
+
 def test_a_killed_rank_is_named_although_its_worker_lives(hosts):
     def job():
         if dist.get_rank() == 1:
