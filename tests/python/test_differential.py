@@ -1,0 +1,13 @@
+"""A few of the random programs that `make soak` compares with Gloo."""
+
+import runpy
+
+import pytest
+
+from harness import ROOT
+
+
+@pytest.mark.parametrize("seed", [0, 25], ids=["one_host", "two_hosts"])
+def test_random_programs_leave_the_same_memory_as_on_gloo(seed):
+    differences = runpy.run_path(str(ROOT / "tests/soak/differential.py"))["differences"]
+    assert list(differences(seed, 10)) == []
