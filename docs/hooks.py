@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 HEADERS = ROOT / "include/instep"
 NOTE_FOR_SOURCE_READERS = re.compile(r"^> `make docs` fills .*\n", re.MULTILINE)
 PLUMBING = re.compile(
-    r"^#(pragma|include) .*\n|^namespace detail \{\n(?s:.*?)^\}  // namespace detail\n"
+    r"^#include .*\n|^class \w+;\n|^namespace detail \{\n(?s:.*?)^\}  // namespace detail\n"
     r"|^(\}  // )?namespace instep( \{)?\n|^ private:\n(?s:.*?)(?=^\};)",
     re.MULTILINE,
 )
@@ -26,14 +26,17 @@ def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
     markdown = NOTE_FOR_SOURCE_READERS.sub("", markdown)
     if page.file.src_uri != "reference/cpp.md":
         return markdown
+    overview, _ = read(HEADERS / "instep.hpp")
     headers = set(HEADERS.glob("*.hpp")) - {HEADERS / "instep.hpp"}
-    group_first = sorted(headers, key=lambda path: (path.stem != "group", path))
-    return markdown + "".join(map(section, group_first))
+    sections = []
+    for header in sorted(headers, key=lambda path: (path.stem != "group", path)):
+        summary, code = read(header)
+        sections.append(f"## {header.name}\n\n{summary}\n```cpp\n{code}\n```")
+    return "\n\n".join([markdown, overview, *sections])
 
 
-def section(header: Path) -> str:
-    """The header's opening comment as text, and then its public declarations."""
+def read(header: Path) -> tuple[str, str]:
+    """Its opening comment as Markdown, and its public declarations."""
     comment, _, code = header.read_text().partition("#pragma once\n")
-    summary = re.sub(r"^// ?", "", comment, flags=re.MULTILINE)
     code = re.sub(r"\n{3,}", "\n\n", PLUMBING.sub("", code)).replace("\n\n};", "\n};")
-    return f"\n## {header.name}\n\n{summary}\n```cpp\n{code.strip()}\n```\n"
+    return re.sub(r"^///? ?(@file)?", "", comment, flags=re.MULTILINE), code.strip()

@@ -14,6 +14,7 @@ Importing it registers the backend "instep", which takes every collective and me
   size 1, and all empty tensors count as alike. A sparse COO tensor takes SUM and AVG in
   `all_reduce`, which then blocks. An expanded tensor can be an output only if the result is
   constant along the expansion. A tensor that a call only reads may lie in read-only memory.
+  Inputs and outputs may overlap, as if all inputs were read before any output is written.
 - **Order.** A queued call sees the results of those before it. Any thread may call. In one group,
   torch's collectives must come in the same order on all ranks, and so must instep's, but the two
   orders are independent. A collective in a future's callback, as in DDP's PowerSGD hook, counts

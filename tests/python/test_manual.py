@@ -97,7 +97,8 @@ def test_help_explains_every_parameter_and_method(found):
     if inspect.isclass(found):
         members = vars(found).items()
         assert [name for name, each in members if is_undocumented(name, each)] == []
-    if not (inspect.isclass(found) and issubclass(found, Exception)):
+    only_instep_makes = (Exception, instep.Prepared)
+    if not (inspect.isclass(found) and issubclass(found, only_instep_makes)):
         parameters = inspect.signature(found).parameters
         assert [name for name in parameters if not re.search(rf"\b{name}\b", text)] == []
 

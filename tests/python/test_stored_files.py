@@ -1,4 +1,4 @@
-"""Every stored format under every fault, as docs/formats.md tabulates them."""
+"""Every stored format under every fault, as docs/formats.md describes them."""
 
 import codecs
 import errno
