@@ -100,7 +100,7 @@ lint: install build-cpp $(VENV)/lint.stamp
 	git ls-files '*.cpp' '*.hpp' | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/python .ci/clang_tidy.py build/cpp $(PYTHON_BUILD) $(ARGS)
 
-docs: install $(VENV)/docs.stamp
+docs: $(VENV)/docs.stamp
 	$(BIN)/mkdocs build --strict
 
 # Keeps the pins that still fit. ARGS=--upgrade takes the newest releases.

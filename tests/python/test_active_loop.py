@@ -337,6 +337,7 @@ def test_ranks_wait_for_a_person_with_a_sheet_and_train_on_the_labels(tmp_path):
     torch.testing.assert_close(run(job, 3, tmp_path / "three", True), [expected] * 3)
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_draws(tmp_path):
     picture = tmp_path / "curve.png"
     output = torchrun("examples/active_learning.py", 2, "--budget", 90, "--picture", picture)

@@ -179,6 +179,7 @@ def test_two_tabs_do_not_overwrite_each_other(tmp_path, url, tab):
     assert typed(tmp_path) == ["dog", "", ""]
 
 
+@pytest.mark.slow
 def test_a_spreadsheets_stale_save_is_noticed_after_a_kill_and_undone(tmp_path, tab):
     CsvOracle(tmp_path, classes=PETS)(range(4))
     with command_serving(tmp_path, port := free_port()) as url:
@@ -249,6 +250,7 @@ def test_only_the_page_itself_is_answered_and_only_from_the_folder(tmp_path):
 
 
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
+@pytest.mark.slow
 def test_the_example_has_fashion_mnist_labelled_in_the_page(tmp_path, url, tab):
     options = "--data", FASHION_MNIST, "--label", tmp_path, "--per-round", 3, "--budget", 3
     assert torchrun("examples/active_learning.py", 2, *options, "--no-wait") == ""

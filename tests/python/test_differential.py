@@ -8,6 +8,7 @@ from harness import ROOT
 
 
 @pytest.mark.parametrize("seed", [0, 25], ids=["one_host", "two_hosts"])
+@pytest.mark.slow
 def test_random_programs_leave_the_same_memory_as_on_gloo(seed):
     differences = runpy.run_path(str(ROOT / "tests/soak/differential.py"))["differences"]
     assert list(differences(seed, 10)) == []

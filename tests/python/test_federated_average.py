@@ -161,7 +161,7 @@ def test_the_reduction_for_nccl_gives_the_same_mean_on_gloo():
         del model.of_complex64
         before = copy_of(model)
         comm, state = communicator_of(None), federated._state.State(model)
-        federated._average._average_through_nccl(comm, state, [1, 3][instep.rank()], None)
+        federated._average._average_through_nccl(comm, state, [1, 3][instep.rank()])
         return before, copy_of(model)
 
     before, after = zip(*run(job, 2, backend="gloo"), strict=True)

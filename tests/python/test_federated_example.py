@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from harness import torchrun
 
 
@@ -8,6 +10,7 @@ def accuracies_of(example, *arguments):
     return {name: float(x) for name, x in re.findall(r"(.+): test accuracy ([\d.]+)%", output)}
 
 
+@pytest.mark.slow
 def test_the_example_shows_each_case(tmp_path):
     plot = tmp_path / "accuracy.png"
     found = accuracies_of("federated", "--turns", 40, "--cases", "modes", "--plot", plot)
@@ -21,6 +24,7 @@ def test_the_example_shows_each_case(tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_personal_heads_beat_fedavg():
     found = accuracies_of("federated_personal", "--rounds", 8, "--steps", 8)
     assert found["personal heads"] > found["FedAvg"] + 5

@@ -71,6 +71,7 @@ def test_ddp_with_a_batch_fewer(hosts):
     expect(on_gloo(job, hosts=hosts), RuntimeError, None, "rank 2 may have had fewer batches", HERE)
 
 
+@pytest.mark.slow
 def test_a_compiled_function_shows_the_users_file():
     def summed(value):
         return functional.all_reduce(value, "sum", dist.group.WORLD)

@@ -32,6 +32,7 @@ def before_gloo_connects(action):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.slow
 def test_a_death_is_named_while_a_third_rank_is_still_late(hosts, victim):
     def job():
         if own_rank() == 2:
@@ -65,6 +66,7 @@ def test_a_death_while_gloo_connects_is_named():
 
 
 @pytest.mark.parametrize("stage", ["in the store", "in Gloo"])
+@pytest.mark.slow
 def test_a_rank_that_is_stopped_for_longer_than_the_host_timeout_is_awaited(stage):
     def stop():
         subprocess.Popen(["sh", "-c", f"sleep 4.5; kill -CONT {os.getpid()}"])
@@ -123,6 +125,7 @@ print(f"{attempt} {instep.combine(1)}\\n", end="")
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_ranks_in_the_middle_of_joining(tmp_path):
     (script := tmp_path / "train.py").write_text(RESTARTED)
     assert torchrun(script, 2, env={"PET_MAX_RESTARTS": "2"}).splitlines() == ["2 2"] * 2

@@ -36,6 +36,7 @@ def printed(program, ranks, folder):
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in WORKFLOWS)])
+@pytest.mark.slow
 def test_whole_programs_check_their_own_results(page, tmp_path):
     opening, *others = blocks(page, "python")
     for program in [opening, *(each for each in others if "import instep" in each)]:
@@ -108,6 +109,7 @@ def is_undocumented(name, member):
     return is_call and not name.startswith("_") and not inspect.getdoc(member)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_on_both_backends():
     shown = torchrun("examples/ddp_digits.py", 2, "--epochs", 6)
     accuracies = dict(re.findall(r"(\w+) +accuracy ([\d.]+)%", shown))

@@ -27,6 +27,7 @@ def stop_for(seconds):
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+@pytest.mark.slow
 def test_200_groups_on_16_hosts_fit_in_1024_descriptors():
     def job():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
@@ -122,6 +123,7 @@ def test_a_sum_that_rounds_has_the_same_bits_on_all_ranks_and_in_every_run():
     torch.testing.assert_close(found, [found[0]] * 10, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_death_reaches_all_past_ranks_that_are_stopped(tmp_path):
     stopped, victim = (1, 2, 4), 7
 
@@ -142,6 +144,7 @@ def test_a_death_reaches_all_past_ranks_that_are_stopped(tmp_path):
     assert found == [None if rank in (*stopped, victim) else ([victim], True) for rank in range(9)]
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_stopped_in_a_large_message_for_over_the_host_timeout_is_awaited():
     def job():
         data = torch.full([1 << 25], float(instep.rank()))

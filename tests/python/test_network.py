@@ -26,6 +26,7 @@ except instep.PeerLostError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_link_cut_in_a_transfer_makes_all_ranks_raise_and_exit(tmp_path):
     (script := tmp_path / "endless.py").write_text(ENDLESS)
     with linked_hosts.LinkedHosts() as hosts:
@@ -66,6 +67,7 @@ print("done")
     ],
     ids=["small", "large", "joining", "messages"],
 )
+@pytest.mark.slow
 def test_an_outage_shorter_than_the_host_timeout_is_no_error(tmp_path, call):
     (script := tmp_path / "job.py").write_text(THROUGH_AN_OUTAGE.format(call=call))
     with linked_hosts.LinkedHosts() as hosts:
@@ -96,6 +98,7 @@ print(data.item())
 """
 
 
+@pytest.mark.slow
 def test_an_address_without_a_route_is_no_dead_rank_while_a_group_forms(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(OUTAGE_BEFORE_THE_FIRST_PROBE.format(device=linked_hosts.DEVICE))

@@ -33,6 +33,7 @@ def example(name, ranks, *args):
 
 
 @pytest.mark.parametrize("files", [[], pytest.param(REAL, marks=NEEDS_REAL)], ids=["made", "real"])
+@pytest.mark.slow
 def test_tiling_and_training_equal_one_process(tmp_path, files):
     def train(ranks, folder):
         options = ["--out", tmp_path / folder, "--epochs", 2, "--slice-step", 30 if files else 2]
@@ -60,6 +61,7 @@ def ball_in_noise(folder, name, shape, affine):
     return paths
 
 
+@pytest.mark.slow
 def test_segmented_scans_have_their_own_affines_on_any_number_of_ranks(tmp_path):
     turned = [[0, 0, -3, 40], [1.5, 0, 0, -7], [0, -1, 0, 2], [0, 0, 0, 1]]
     pairs = [
@@ -86,6 +88,7 @@ def test_segmented_scans_have_their_own_affines_on_any_number_of_ranks(tmp_path)
 
 
 @NEEDS_REAL
+@pytest.mark.slow
 def test_segmenting_debians_scans(tmp_path):
     output = example("predict_volumes.py", 2, "--epochs", 1, "--spacing", 4, "--out", tmp_path)
     assert "over 2 scans" in output

@@ -413,6 +413,7 @@ if instep.rank() == 0:
 """
 
 
+@pytest.mark.slow
 def test_prepare_in_a_constructor_then_lightning_with_two_devices(tmp_path):
     if importlib.util.find_spec("lightning") is None:
         pytest.skip("needs Lightning")

@@ -28,6 +28,7 @@ def test_the_graph_head_learns_the_generated_graph():
     assert not silent
 
 
+@pytest.mark.slow
 def test_the_graph_head_reads_a_file(tmp_path):
     labels = np.arange(8) % 2
     np.savez(

@@ -39,6 +39,7 @@ def test_torchrun(sums):
     assert torchrun(sums, 2).splitlines() == SUMS_OF_TWO
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_nodes_with_different_numbers_of_ranks(sums):
     port = free_port()
 
@@ -100,6 +101,7 @@ def test_losing_the_stores_host_is_an_error(hosts):
     subprocess.run(["unshare", "--uts", "true"], capture_output=True).returncode != 0,
     reason="takes the privilege to rename the host",
 )
+@pytest.mark.slow
 def test_a_host_whose_name_does_not_resolve():
     rename = "import socket; socket.sethostname('no-such-host.invalid'); import instep;"
     code = f"{rename} print(instep.spawn(instep.combine, 2, 1))"
@@ -163,6 +165,7 @@ print(instep.spawn(load, 1))
 """
 
 
+@pytest.mark.slow
 def test_workers_that_are_not_forked_find_classes_that_are_in_no_file():
     shown = command(sys.executable, "-c", WORKERS).stdout
     assert shown == "[[Sample(square=0), Sample(square=1), Sample(square=4)]]\n"
@@ -261,6 +264,7 @@ report(profile)
 CARRIED = "carried by ['instep:all_reduce']"
 
 
+@pytest.mark.slow
 def test_lightning_runs_unedited_on_instep(tmp_path):
     pytest.importorskip("lightning")
     (script := tmp_path / "train.py").write_text(COMMON + LIGHTNING)
@@ -279,6 +283,7 @@ def test_ddp_reads_no_stray_memory_when_it_takes_instep_for_gloo():
     assert command(sys.executable, "-c", code, env=settings).stdout == "0\n"
 
 
+@pytest.mark.slow
 def test_accelerate_runs_unedited_on_instep(tmp_path):
     pytest.importorskip("accelerate")
     (script := tmp_path / "train.py").write_text(COMMON + ACCELERATE)

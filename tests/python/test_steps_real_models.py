@@ -61,6 +61,7 @@ def train_resnets(pixels, labels, device="cpu"):
 
 
 @pytest.mark.skipif(not FASHION.exists(), reason="needs dataset-fashion-mnist")
+@pytest.mark.slow
 def test_a_resnet_on_fashion_mnist(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE.parent)
     from example_data import fashion_mnist
@@ -79,6 +80,7 @@ def test_a_resnet_on_gpus():
 
 
 @pytest.mark.skipif(not MRI.exists(), reason="needs mricron-data")
+@pytest.mark.slow
 def test_a_monai_unet_on_mri():
     def job():
         from monai import transforms
@@ -155,6 +157,7 @@ def unbroken(tmp_path_factory):
     return last_line
 
 
+@pytest.mark.slow
 def test_the_example_loses_a_machine_and_ends_with_the_bits_of_an_unbroken_run(unbroken, tmp_path):
     port, arguments = free_port(), ["--checkpoint", tmp_path / "resnet.pt"]
     with (
@@ -172,6 +175,7 @@ def test_the_example_loses_a_machine_and_ends_with_the_bits_of_an_unbroken_run(u
     assert lines[-1] == unbroken
 
 
+@pytest.mark.slow
 def test_the_example_saves_on_sigterm(unbroken, tmp_path):
     arguments = ["--checkpoint", tmp_path / "resnet.pt", "--workers", "1"]
     with machine(2, free_port(), arguments, is_host=True) as agent:

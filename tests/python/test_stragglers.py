@@ -50,6 +50,7 @@ def test_a_plain_process_keeps_nobody_waiting():
 
 
 @BACKENDS
+@pytest.mark.slow
 def test_status_and_reports_show_the_wait(backend, device, tmp_path):
     def job():
         rank, value = dist.get_rank(), torch.ones(2).to(device)

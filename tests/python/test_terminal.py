@@ -139,6 +139,7 @@ WORKFLOWS = {
 }
 
 
+@pytest.mark.slow
 def test_every_workflow_gives_its_result_and_leaves_one_full_bar(tmp_path, hosts):
     def job():
         return [workflow(tmp_path / workflow.__name__) for workflow in WORKFLOWS]

@@ -107,19 +107,19 @@ def test_ranks_may_make_the_same_calls_on_different_threads(hosts):
 
 
 @pytest.mark.parametrize("wait", ["blocking", "work", "future"])
-def test_a_call_of_torch_against_one_of_instep_is_a_mismatch_even_with_other_threads(hosts, wait):
+@pytest.mark.parametrize("has_thread", [False, True])
+def test_a_call_of_torch_against_one_of_instep_is_named(hosts, wait, has_thread):
     def job():
-        threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+        if has_thread:  # It could still make the missing call.
+            threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
         if dist.get_rank() == 0:
             return instep.combine(1)
         work = dist.all_reduce(torch.ones(2), async_op=wait != "blocking")
         work.get_future().wait() if wait == "future" else work.wait()
 
-    for outcome in launch(job, 2, hosts=hosts, limit=20):
-        assert "combine()" in str(outcome.error) and "all_reduce(sum, float32[2])" in str(
-            outcome.error
-        )
-        assert "ranks disagree" in str(outcome.error)
+    outcomes = launch(job, 2, hosts=hosts, env={"INSTEP_DEADLOCK_GRACE": "0.5"})
+    kind = instep.DeadlockError if has_thread else instep.Error
+    expect(outcomes, kind, None, "combine()", "all_reduce(sum, float32[2])")
 
 
 @pytest.mark.parametrize("attached", ["at once", "after all calls"])
@@ -232,6 +232,7 @@ def test_get_error_tells_the_state_of_the_group(fault):
     assert outcome.value == ("SUCCESS", fault), outcome.traceback
 
 
+@pytest.mark.slow
 def test_unreceived_messages_take_bounded_memory_and_can_be_received_in_any_order(hosts):
     count, size = 8000, 4000  # 122 MiB
 

@@ -369,6 +369,7 @@ def results(tmp_path_factory):
     return lambda fn, ranks: [each[fn.__name__] for each in jobs[ranks]]
 
 
+@pytest.mark.slow
 def test_lightning_trains_as_one_process_and_validates_each_sample_once(results):
     want, right = serial_classifier()
     for got, accuracy, counts in results(lightning_recipe, 3):

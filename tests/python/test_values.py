@@ -130,6 +130,7 @@ def test_a_value_in_read_only_memory_is_never_written(tmp_path, hosts):
     run(job, 3, hosts=hosts)
 
 
+@pytest.mark.slow
 def test_a_value_over_2_gib_moves_without_a_copy():
     size = (1 << 31) + 8
 
