@@ -17,7 +17,7 @@ from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._comm.watch import Watch
 from instep._job.lookup import Group, communicator_of
-from instep._model.generators import Transforms
+from instep._model.generators import Generators
 from instep._support import checks, files, rng
 
 _NAME = "prepare"
@@ -98,7 +98,7 @@ def prepare(
     with comm.agree(_NAME) as call:
         checks.function("fn", fn)
         checks.folder("cache", cache)
-        transforms = Transforms(fn)
+        generators = Generators(fn)
         listed = [Source(each) for each in list_sources(sources)]
         text = version_text(version)
         folder = Path(cache).expanduser().resolve() / digest([text.encode()])
@@ -110,13 +110,13 @@ def prepare(
 
     def records(at: int) -> Iterator[list[Any]]:
         rng.seed_all(seed := rng.derive_seed(text, listed[at].identity))
-        transforms.seed(seed)
+        generators.seed(seed)
         return _records_of(fn, listed[at].value, allow_pickle)
 
     with comm.agree(_NAME) as anywhere:
         anywhere.flag = bool(survey.missing())
     if anywhere.flag:
-        with rng.kept():
+        with rng.kept(), generators.kept():
             survey.found.update(_build(comm, folder, survey, records, progress))
     summaries = [survey.found[name] for name in survey.names]
     labels = [_brief.repr(source.value) for source in listed]

@@ -75,12 +75,17 @@ class Communicator:
     def size(self) -> int:
         return self.core.size
 
+    @property
+    def torch_group(self) -> dist.ProcessGroup | None:
+        """torch's group of these ranks, if it has one."""
+        return self._torch_group() if self._torch_group else None
+
     def device_group(self, device: torch.device) -> dist.ProcessGroup | None:
         """Local. torch's group of these ranks, if NCCL or its like keeps tensors on `device`.
 
         Such calls may be unchecked, so the ranks must agree on the answer first.
         """
-        group = self._torch_group() if self._torch_group else None
+        group = self.torch_group
         return group if group is not None and c10d.has_device_backend(group, device) else None
 
     def agree(self, name: str, **terms: Any) -> Agreement:

@@ -36,6 +36,11 @@ def origin_of(filename: str) -> tuple[int, str]:
     return _origin(path), printable(path.name)
 
 
+def is_plumbing(filename: str) -> bool:
+    """Whether it is a file of instep, torch or Python."""
+    return _origin(Path(filename)) == _PLUMBING
+
+
 def _origin(path: Path) -> int:
     if any(map(path.is_relative_to, (Path(torch.__file__).parent, Path(__file__).parents[1]))):
         return _PLUMBING

@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._job import job, joining, stores
+from instep._job import callbacks, job, joining, stores
 from instep._support.errors import Error
 from instep._torch import adapter, c10d
 
@@ -21,6 +21,7 @@ def communicator_of(group: Group) -> Communicator:
         raise Error(
             "a DataLoader worker cannot make collective calls; make this one in the main process"
         )
+    callbacks.require_allowed()
     group, own = checked(group), job.current()
     if own.replacement is not None:
         return own.replacement

@@ -18,7 +18,7 @@ from torch.utils.data import (
 )
 
 from instep._loading import fingerprint
-from instep._model.generators import Transforms
+from instep._model.generators import Generators
 from instep._support import rng
 from instep._torch import objects
 from instep._torch.pytree import tree_leaves
@@ -46,8 +46,8 @@ class Fetcher:
 
     def renew(self) -> None:
         """Before each pass, since the dataset may have been given other transforms."""
-        self._transforms = Transforms(self.dataset)
         self._only_stores = _only_stores(self.dataset)
+        self.generators = Generators(None if self._only_stores else self.dataset, self._collate)
         self._makes_batches = False
 
     def __getitem__(self, request: Request) -> list[Batch]:
@@ -55,12 +55,12 @@ class Fetcher:
         # Seeding takes several times as long as indexing a tensor.
         if self._only_stores and self._collate is default_collate:
             return [self.collated(self._samples(indices)) for indices, _ in batches]
-        with rng.kept():
+        with rng.kept(), self.generators.kept():
             return [self.collated(self._seeded_samples(epoch, *batch)) for batch in batches]
 
     def seed(self, epoch: int, place: int) -> None:
         rng.seed_all(seed := self.seeds.at(epoch, place))
-        self._transforms.seed(seed)
+        self.generators.seed(seed)
 
     def collated(self, samples: Any) -> Batch:
         content = self._collate(samples)
@@ -129,7 +129,7 @@ class StreamReader(IterableDataset[Any]):
         samples, checksum = self._samples(), 0
         for number in itertools.count():
             start = number * self._batch_size
-            with rng.kept():
+            with rng.kept(), self._fetcher.generators.kept():
                 whole = list(itertools.islice(samples, self._batch_size))
                 if number == 0:
                     checksum = fingerprint.checksum_of(whole)
@@ -139,7 +139,9 @@ class StreamReader(IterableDataset[Any]):
                     continue
                 batches = []
                 for places in self._deal(range(start, start + len(whole))):
-                    rng.seed_all(rng.derive_seed(self._fetcher.seeds.at(self._epoch, places[0])))
+                    seed = rng.derive_seed(self._fetcher.seeds.at(self._epoch, places[0]))
+                    rng.seed_all(seed)
+                    self._fetcher.generators.seed(seed)
                     batches.append(self._fetcher.collated([whole[at - start] for at in places]))
             yield len(whole), checksum, batches
 

@@ -1,10 +1,12 @@
 """A data loader for training whose global batches do not depend on the number of ranks."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from instep._job.lookup import Group, communicator_of
 from instep._loading import sampling
@@ -13,9 +15,14 @@ from instep._loading.passes import Passes
 from instep._loading.position import Pass
 from instep._loading.shares import EvenShares, KeyShares
 from instep._ops import fillers
+from instep._ops.fillers import Weight
 from instep._support import checks
-from instep._support.warn import warn
 from instep._torch.objects import checksum
+
+_LEFT_OUT = (
+    "collate_fn has left out samples, or returned fewer rows than it got, so this weight would be "
+    "wrong. Use loader.mean(loss_sum, count) in its place"
+)
 
 
 class Loader(Passes[EvenShares]):
@@ -79,7 +86,6 @@ class Loader(Passes[EvenShares]):
 
     __module__ = "instep"  # The name that pickles use.
     _name = "Loader"
-    _has_mean = False
 
     def __init__(
         self,
@@ -106,29 +112,18 @@ class Loader(Passes[EvenShares]):
             ValueError: A loaded position does not fit the dataset's length or the sampler's order.
             instep.MismatchError: The ranks differ in their epoch, step, order or data.
         """
-        this_pass, has_warned = object(), False
-        for step in self._pass():
+        for earlier, step in enumerate(self._pass()):
             if isinstance(step.batches, Exception):
                 raise step.batches
-            step.of.counted = step.number + 1
-            step.of.weight = weight = step.deal.weight(step.span)
-            content, unreadable, is_short = step.batches[0]
-            if not weight:
-                fillers.passes.add(this_pass)
-            try:
-                yield content, weight
-            finally:
-                fillers.passes.discard(this_pass)
-            if (
-                (unreadable or is_short)
-                and step.deal.size > 1
-                and not (self._has_mean or has_warned)
-            ):
-                has_warned = True
-                warn(
-                    "collate_fn seems to have left out samples, which the step's weight still "
-                    "counts. Use loader.mean(loss_sum, count) in place of the weight"
-                )
+            current, (content, unreadable, is_short) = step.of, step.batches[0]
+            current.counted = step.number + 1
+            flaw = _LEFT_OUT if (unreadable or is_short) and step.deal.size > 1 else None
+            current.weight = Weight(step.deal.weight(step.span), current.note_training, flaw)
+            with contextlib.ExitStack() as stack:
+                stack.callback(fillers.end_pass)
+                if not earlier:
+                    stack.enter_context(register_optimizer_step_post_hook(current.note_training))
+                yield content, current.weight
 
     def mean(
         self, loss_sum: Tensor, count: float | Tensor, *, weight: float | None = None
@@ -149,11 +144,12 @@ class Loader(Passes[EvenShares]):
             TypeError, ValueError: An argument is wrong. The other ranks get instep.RemoteError.
         """
         comm = communicator_of(self._group)
-        self._has_mean = True
+        self._latest.note_training()
         totals = torch.zeros(2, dtype=torch.float64, device="cpu")
         with comm.agree("Loader.mean"):
             checks.instance("loss_sum", loss_sum, Tensor, "a tensor")
-            counts = checks.number("weight", self._latest.weight if weight is None else weight) > 0
+            weight = self._latest.weight if weight is None else weight
+            counts = (weight if isinstance(weight, Weight) else checks.number("weight", weight)) > 0
             learned = isinstance(count, Tensor) and count.requires_grad
             if counts:
                 totals[0] = checks.amount("count", count)

@@ -25,11 +25,14 @@ class Pass:
     weight: float = 1.0
     running: bool = False
     is_trained: bool = False
-    """Whether one of instep's calls has begun to train on a step."""
+    """Whether the loop has begun to train on a step."""
     is_checked: bool = False
     """Whether the ranks have compared it."""
     checked_models: frozenset[int] = frozenset()
     """The ids of those whose replicas they have compared within it."""
+
+    def note_training(self, *_: object) -> None:
+        self.is_trained = True
 
     @contextlib.contextmanager
     def transaction(self, number: int) -> Iterator[None]:

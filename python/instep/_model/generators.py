@@ -1,58 +1,55 @@
-"""Finds the transforms that have a random generator of their own, as MONAI's do."""
+"""The random generators that a dataset, a function or a model holds, beside the global ones."""
 
 import contextlib
-import functools
 import inspect
+import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import Dataset
 
+from instep._model.reach import reach
 from instep._support import rng
 
-_DEEPEST = 12
-_LONGEST = 100
 # Albumentations' set_random_state takes generators, and its set_random_seed a seed.
 _SEEDERS = ("set_random_state", "set_random_seed")
-_LOADERS = ("__getitem__", "__iter__")
 
 
-class Transforms:
-    """Those that a dataset or a function holds or names, directly or through other such."""
+class Generators:
+    """Those of torch, NumPy and Python, and transforms that can be seeded, as MONAI's can."""
 
-    def __init__(self, owner: Any) -> None:
-        self._seeders = list(_seeders_in(owner, set(), _DEEPEST))
-
-    def __bool__(self) -> bool:
-        return bool(self._seeders)
+    def __init__(self, *owners: Any) -> None:
+        found = {id(each): each for owner in owners for _, each in reach(owner, _seeds_its_parts)}
+        self._seeders = list(filter(None, map(_seeder_of, found.values())))
+        self._objects = list(filter(_is_private_generator, found.values()))
 
     def seed(self, seed: int) -> None:
         for number, seeder in enumerate(self._seeders):
             seeder(seed=rng.derive_seed(seed, number))
+        for number, each in enumerate(self._objects):
+            _seed(each, rng.derive_seed(seed, "generator", number))
+
+    def states(self) -> list[Any]:
+        return list(map(_state_of, self._objects))
+
+    def restore(self, states: list[Any]) -> None:
+        for each, state in zip(self._objects, states, strict=True):
+            _set_state(each, state)
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """After the block they go on where they were, since the program may use them too."""
+        before = self.states()
+        try:
+            yield
+        finally:
+            self.restore(before)
 
 
-def _seeders_in(value: Any, seen: set[int], depth: int) -> Iterator[Callable[..., object]]:
-    if id(value) in seen or not depth or not _may_hold_one(value):
-        return
-    seen.add(id(value))
-    if seeder := _seeder_of(value):
-        yield seeder
-        if not isinstance(value, Dataset):
-            return  # A transform seeds those inside it.
-    for member in _members(value):
-        yield from _seeders_in(member, seen, depth - 1)
-
-
-def _may_hold_one(value: Any) -> bool:
-    kind = type(value)
-    if isinstance(value, Dataset):
-        return True
-    if isinstance(value, (list, tuple, dict)):
-        first = next(iter(value.values() if isinstance(value, dict) else value), None)
-        return len(value) <= _LONGEST or isinstance(first, Dataset)  # Or it lists the samples.
-    if issubclass(kind, (type, str, bytes)) or hasattr(kind, "__array__"):
-        return False
-    return callable(value) or any(hasattr(kind, name) for name in (*_SEEDERS, *_LOADERS))
+def _seeds_its_parts(value: Any) -> bool:
+    return not isinstance(value, Dataset) and _seeder_of(value) is not None
 
 
 def _seeder_of(value: Any) -> Callable[..., object] | None:
@@ -64,23 +61,36 @@ def _seeder_of(value: Any) -> Callable[..., object] | None:
     return None
 
 
-def _members(value: Any) -> list[Any]:
-    if isinstance(value, (list, tuple, dict)) and not isinstance(value, Dataset):
-        return list(value.values() if isinstance(value, dict) else value)
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if inspect.ismethod(value):
-        return [value.__self__, value.__func__]
-    if inspect.isfunction(value):
-        with contextlib.suppress(ValueError):  # It names a variable that has no value yet.
-            named = inspect.getclosurevars(value)
-            own = (x for x in named.globals.values() if not _is_foreign(x, value.__module__))
-            return [*named.nonlocals.values(), *own]
-        return []
-    methods = (getattr(type(value), name, None) for name in _LOADERS)
-    return [*getattr(value, "__dict__", {}).values(), *methods]
+def _is_private_generator(value: Any) -> bool:
+    if isinstance(value, torch.Generator):
+        return all(value is not each for each in rng.torch_generators())
+    if isinstance(value, random.Random):
+        is_global = value is random.seed.__self__  # type: ignore[attr-defined]
+        return not (is_global or isinstance(value, random.SystemRandom))
+    numpy = sys.modules.get("numpy.random")
+    kinds = (numpy.Generator, numpy.RandomState) if numpy else ()
+    return isinstance(value, kinds) and numpy is not None and value is not numpy.rand.__self__
 
 
-def _is_foreign(value: Any, module: str) -> bool:
-    """Following another module's functions would lead through whole libraries."""
-    return inspect.isfunction(value) and value.__module__ != module
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif bits := getattr(generator, "bit_generator", None):
+        bits.state = type(bits)(seed).state
+    else:
+        generator.seed(seed)
+
+
+def _state_of(generator: Any) -> Any:
+    if bits := getattr(generator, "bit_generator", None):
+        return bits.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if bits := getattr(generator, "bit_generator", None):
+        bits.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -1,8 +1,8 @@
 """Sums, means and extremes of numbers and tensors, in whatever structure."""
 
-import itertools
 import numbers
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,7 +12,6 @@ from instep._comm.mismatch import rank_list
 from instep._job.lookup import Group, communicator_of
 from instep._ops import fillers
 from instep._support import checks
-from instep._support.warn import warn
 from instep._torch import pytree
 from instep._torch.pytree import Path
 
@@ -20,9 +19,7 @@ T = TypeVar("T")
 _NAME = "combine"
 
 
-def combine(
-    value: T, *, op: str = "sum", differentiable: bool | None = None, group: Group = None
-) -> T:
+def combine(value: T, *, op: str = "sum", differentiable: bool = True, group: Group = None) -> T:
     """Reduces the ranks' numbers or tensors, on every rank; not in place. Collective.
 
     Args:
@@ -30,8 +27,7 @@ def combine(
             keys, shapes and dtypes on every rank. None adds nothing, and does not count in a mean.
         op: "sum", "mean", "min" or "max".
         differentiable: Whether gradients pass through, as they do through `all_gather_rows`: a
-            value gets that of the sum of the ranks' losses, and backward() is collective. If this
-            is left out, they do not, and a value that requires grad gets one warning.
+            value gets that of the sum of the ranks' losses, and backward() is collective.
         group: A torch process group; by default all ranks.
 
     Returns:
@@ -40,7 +36,8 @@ def combine(
 
     Raises:
         TypeError, ValueError: `op` is unknown, or `value` holds something that it cannot reduce;
-            or, on every rank, a differentiable value requires grad on only some ranks.
+            a sum may hold a Loader's fillers; or, on every rank, only some ranks' value requires
+            grad.
         RemoteError: Another rank had such an error, or too little memory. The group stays usable.
         MismatchError: The ranks differ in `op`, or in a key, shape or dtype.
     """
@@ -55,10 +52,12 @@ def combine(
         if value is not None:
             given, build = pytree.flatten(value)
             outline = {path: _note(leaves, op, path, leaf) for path, leaf in given.items()}
-            _warn_of_misuse(leaves, differentiable)
-        return [outline], 0, f"op={op!r}" + ", differentiable=True" * bool(differentiable)
+            if op in ("sum", "mean"):
+                fillers.check_terms(_NAME, leaves.values())
+        live = [path for path, leaf in leaves.items() if differentiable and _needs_gradient(leaf)]
+        return [(outline, live)], 0, f"op={op!r}" + ", differentiable=False" * (not differentiable)
 
-    outlines = comm.exchange(_NAME, "all_gather", prepare)
+    outlines, lives = zip(*comm.exchange(_NAME, "all_gather", prepare), strict=True)
     by_rank = {rank: each for rank, each in enumerate(outlines) if each is not None}
     if not by_rank:
         return value
@@ -72,8 +71,8 @@ def combine(
     results = _reduce_arrays(comm, arrays, leaves, op, len(by_rank)) if arrays else {}
     for path in first.keys() - arrays.keys():
         results[path] = _reduce_numbers([outline[path] for outline in by_rank.values()], op)
-    if differentiable:
-        _carry_gradients(comm, group, op, list(arrays), leaves, results)
+    if live := [path for path in arrays if any(path in each for each in lives)]:
+        _carry_gradients(comm, group, op, live, lives, leaves, results)
     return cast(T, build(results))
 
 
@@ -81,37 +80,23 @@ def _needs_gradient(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.requires_grad and torch.is_grad_enabled()
 
 
-def _warn_of_misuse(leaves: dict[Path, Any], differentiable: bool | None) -> None:
-    live = [leaf for leaf in leaves.values() if _needs_gradient(leaf)]
-    if live and differentiable is None:
-        warn(
-            f"{_NAME}() cuts its result off from the gradient of its value. Pass "
-            "differentiable=True to carry it, or False if none is wanted",
-            once=True,
-        )
-    if differentiable and fillers.passes and any(leaf.any() for leaf in live):
-        fillers.warn_of(_NAME, "Multiply the value by (weight > 0)")
-
-
 def _carry_gradients(
     comm: Communicator,
     group: Group,
     op: str,
-    paths: list[Path],
+    live: list[Path],
+    by_rank: Sequence[list[Path]],
     leaves: dict[Path, Any],
     results: dict[Path, Any],
 ) -> None:
-    live = [path for path in paths if _needs_gradient(leaves.get(path))]
-    everyone = comm.all_gather(_NAME, [_name(path) for path in live])
-    for name in itertools.chain(*everyone):
-        if detached := [rank for rank, names in enumerate(everyone) if name not in names]:
+    for path in live:
+        if detached := [rank for rank, paths in enumerate(by_rank) if path not in paths]:
             raise ValueError(
-                f"{_NAME}() got a {name} that requires grad, but none from {rank_list(detached)}. "
-                "Every rank takes part in backward(), so one without samples passes a sum over "
-                "its model's output sliced [:0]"
+                f"{_NAME}() got a {_name(path)} that requires grad, but none from "
+                f"{rank_list(detached)}. Every rank takes part in backward(), so one without "
+                "samples passes a sum over its model's output sliced [:0]. If no gradient is "
+                "wanted, pass differentiable=False"
             )
-    if not live:
-        return
     shares: list[Any] = [1 / comm.size if op == "mean" else 1] * len(live)
     if op in ("min", "max"):  # Ranks that tie split the gradient, as the elements of amax do.
         holds = [leaves[path] == results[path] for path in live]
@@ -131,7 +116,7 @@ class _Combined(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        sums = combine(gradients, differentiable=True, group=ctx.group)
+        sums = combine(gradients, group=ctx.group)
         return None, *(total * share for total, share in zip(sums, ctx.shares, strict=True))
 
 

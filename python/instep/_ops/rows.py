@@ -53,7 +53,7 @@ def gather_rows(
     with comm.agree("gather_rows") as call:
         call.terms["root"] = root = comm.check_root(root)
         given, call.terms["expect"] = check_own_rows(rows, ids), check_expect(expect)
-        _look_for_fillers("gather_rows", given)
+        fillers.check_rows("gather_rows", given.rows, given.ids)
         if _needs_gradient(given):
             raise ValueError(
                 "gather_rows() would cut these rows off from their gradient. all_gather_rows() "
@@ -96,7 +96,7 @@ def all_gather_rows(
     comm, name = communicator_of(group), "all_gather_rows"
     with comm.agree(name) as call:
         given, call.terms["expect"] = check_own_rows(rows, ids), check_expect(expect)
-        _look_for_fillers(name, given)
+        fillers.check_rows(name, given.rows, given.ids)
         call.flag = _needs_gradient(given)
     plan = RowPlan(comm, name, given, None, call.terms["expect"])
     if not call.flag:
@@ -112,17 +112,6 @@ def all_gather_rows(
         )
     gathering = _Transposable(plan, nccl if all(has_nccl) else None)
     return cast(Tensor, _Gather.apply(given.rows, gathering))
-
-
-def _look_for_fillers(name: str, given: OwnRows) -> None:
-    """With ids they are dropped as repeats. There are two, or two views of each."""
-    if (
-        fillers.passes
-        and given.ids is None
-        and given.rows is not None
-        and len(given.rows) in (2, 4)
-    ):
-        fillers.warn_of(name, "Pass ids, or rows[:0] in such a step")
 
 
 def _needs_gradient(given: OwnRows) -> bool:

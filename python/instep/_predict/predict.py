@@ -185,8 +185,14 @@ def predict_share(
             del output
 
 
+def share_of(indices: Tensor, rank: int, size: int, batch_size: int) -> Tensor:
+    """A run of whole batches, which are cut alike on any number of ranks."""
+    numbers = sampling.even_share(range(-(-len(indices) // batch_size)), rank, size)
+    return indices[numbers.start * batch_size : numbers.stop * batch_size]
+
+
 def _batches_of(indices: Tensor, rank: int, size: int, batch_size: int) -> Sequence[Tensor]:
-    share = sampling.even_share(indices, rank, size)
+    share = share_of(indices, rank, size, batch_size)
     return share.split(batch_size) if len(share) else ()
 
 

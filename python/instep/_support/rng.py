@@ -76,6 +76,10 @@ def _gpu_generators(without: Collection[Kind] = ()) -> tuple[torch.Generator, ..
     return torch.cuda.default_generators if has_gpus else ()
 
 
+def torch_generators() -> tuple[torch.Generator, ...]:
+    return torch.default_generator, *_gpu_generators()
+
+
 def seed_all(
     seed: int, devices: Iterable[torch.device] = (), *, without: Collection[Kind] = ()
 ) -> None:

@@ -15,6 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 CPU = torch.device("cpu")
 BACKEND = "instep"
+_COLLECTIVE = re.compile(r"_?(all|broadcast|reduce|gather|scatter|(monitored_)?barrier|send|recv)")
 _LOADS_BACKENDS_LAZILY = hasattr(dist.Backend, "_ensure_backend_registered")  # Not older torch.
 
 
@@ -55,6 +56,21 @@ def calls_made(group: dist.ProcessGroup) -> int:
 
 def all_groups() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_map)
+
+
+def before_collectives(check: Callable[[], None]) -> None:
+    """From now on, each collective or message of torch.distributed calls `check` first."""
+
+    def checked(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            check()
+            return method(*args, **kwargs)
+
+        return call
+
+    for name in filter(_COLLECTIVE.match, list(vars(dist.ProcessGroup))):
+        setattr(dist.ProcessGroup, name, checked(getattr(dist.ProcessGroup, name)))
 
 
 def gloo_group(

@@ -12,7 +12,7 @@ from instep import _core
 from instep._comm.communicator import Communicator
 from instep._loading.sampling import even_share
 from instep._ops.top_k import select_top
-from instep._predict.predict import predict_share
+from instep._predict.predict import predict_share, share_of
 from instep._support import checks, rng
 from instep._support.warn import warn
 from instep.active import _tasks
@@ -52,7 +52,7 @@ class Selection:
 
     def at_random(self) -> list[int]:
         with self.comm.agree(self.name):
-            ids = self._share(self.candidates)
+            ids = even_share(self.candidates, self.comm.rank, self.comm.size)
             scores = torch.empty_like(ids, dtype=torch.float64)
             _core.score_randomly(self.seed, self.round, ids, scores)
         return select_top(self.comm, self.name, scores, ids, self.count)[1].tolist()
@@ -73,7 +73,8 @@ class Selection:
 
         def rows_of(ids: Tensor, convert: Callable[[Any, int], Tensor]) -> _Rows:
             with self.comm.agree(self.name):
-                rows = _Rows(self._share(ids), convert)
+                size = checks.integer("batch_size", options.get("batch_size", BATCH_SIZE), 1)
+                rows = _Rows(share_of(ids, self.comm.rank, self.comm.size, size), convert)
             self._predict(predict_fn, ids, rows.add, options)
             return rows
 
@@ -170,9 +171,6 @@ class Selection:
         width = _one_of([widths for _, widths in found], "outputs")
         for part in parts:
             part.values = part.values.view(len(part.ids), width)
-
-    def _share(self, ids: Tensor) -> Tensor:
-        return even_share(ids, self.comm.rank, self.comm.size)
 
 
 class _Rows:
