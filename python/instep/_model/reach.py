@@ -1,6 +1,6 @@
 """Finds the objects that a callback, a dataset or a model can reach, without running any of it.
 
-Ranks that run the same program find the same paths in the same order, whether or not they have work.
+Ranks that run the same program find the same paths in the same order, with or without work.
 """
 
 import contextlib

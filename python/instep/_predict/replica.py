@@ -12,6 +12,7 @@ from instep._comm.communicator import Communicator
 from instep._model.buffers import copy_buffers_from
 from instep._model.comparison import ROUNDING, require_same_values
 from instep._model.ddp import without_ddp
+from instep._predict.lockstep import lockstep
 from instep._support import checks, rng
 from instep._torch import objects
 
@@ -35,7 +36,7 @@ class Replica:
             model = fn
         if model is not None:
             checks.instance("model", model, nn.Module, "a torch.nn.Module")
-        self._model, self._eval = model, bool(eval)
+        self._fn, self._model, self._eval = fn, model, bool(eval)
         self._modules = {} if model is None else dict(model.named_modules())
         self._buffers = {} if model is None else dict(model.named_buffers())
         self.sharded = {key: each for key, each in self._modules.items() if objects.is_fsdp(each)}
@@ -68,3 +69,12 @@ class Replica:
                 model.train(modes[model])  # An override of train() may have more to undo.
             for module, mode in modes.items():
                 module.training = mode
+
+    def run(self, seed: int, batch: Any) -> Any:
+        """Within `predicting`."""
+        rng.seed_all(seed)
+        return self._fn(batch)
+
+    def lockstep(self, comm: Communicator, name: str) -> contextlib.AbstractContextManager[None]:
+        """Around runs of a sharded model, of which all ranks make the same number."""
+        return lockstep(comm, name, self.sharded)
