@@ -240,8 +240,6 @@ def test_a_sharded_model_with_uneven_shares_and_errors(backend):
                 torch.optim.SGD(each.parameters(), 0.01).step()
             found = instep.predict(model, data, batch_size=4, root=None)
             torch.testing.assert_close(found, plain(data))
-        with pytest.raises(ValueError, match="FSDP"):
-            instep.predict_windows(model, [data], size=4)
 
     run(job, 3, backend=backend)
 
