@@ -175,6 +175,9 @@ def logit_gradients(logits: Tensor, gradients: Tensor, /) -> None: ...
 def pick_coreset(
     group: Group, ids: Tensor, rows: Tensor, centres: Tensor, count: int, label: str, /
 ) -> list[int]: ...
+def pick_by_herding(
+    squares: Tensor, nearest: Tensor, weights: Tensor, count: int, /
+) -> list[int]: ...
 def pick_badge(
     group: Group,
     ids: Tensor,

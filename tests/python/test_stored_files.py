@@ -235,7 +235,7 @@ def test_a_full_disk_is_named_and_changes_nothing(format, tmp_path):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
         errors = []
-        for room in (0, 100, len(before[name]) - 1):
+        for room in (0, 100, len(before[name]) - 5):  # Checksums vary in their digits.
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, unlimited[1]))
             with pytest.raises((OSError, instep.RemoteError)) as caught:
                 format.go(tmp_path, 2)
