@@ -1,6 +1,7 @@
 // Scoring and selection for instep.active.
 #include "active/acquisition.hpp"
 #include "active/diverse.hpp"
+#include "active/herding.hpp"
 #include "binding.hpp"
 
 namespace instep::python {
@@ -61,6 +62,13 @@ std::vector<std::int64_t> pick_badge(Group& group, py::handle ids, py::handle ro
   });
 }
 
+std::vector<std::size_t> pick_by_herding(py::handle squares, py::handle nearest, py::handle weights,
+                                         std::size_t count) {
+  return without_gil([between = View(squares).as<double>(), reach = ConstView(nearest).as<double>(),
+                      worth = ConstView(weights).as<double>(),
+                      count] { return detail::pick_by_herding(between, reach, worth, count); });
+}
+
 }  // namespace
 
 void bind_active(py::module_& module) {
@@ -69,6 +77,7 @@ void bind_active(py::module_& module) {
   module.def("logit_gradients", &logit_gradients);
   module.def("pick_coreset", &pick_coreset);
   module.def("pick_badge", &pick_badge);
+  module.def("pick_by_herding", &pick_by_herding);
 }
 
 }  // namespace instep::python
