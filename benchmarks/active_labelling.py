@@ -1,16 +1,20 @@
 """How Loop's own time grows, how long the worst sheets take, and how soon the page answers a key.
 
-    python benchmarks/active_labelling.py [loop] [sheets] [page]
+    python benchmarks/active_labelling.py [loop] [rounds] [sheets] [page]
 
 All run in one process.
 
 - loop: random picks from 100,000 samples, and an oracle that answers at once; medians of three.
+- rounds: the same through sheets of 100 rows, which are filled in at once; CPU time, which leaves
+  out the pauses between two looks at a sheet.
 - sheets: hostile sheets of up to the largest size for a query of 10,000, and large clean ones.
 - page: headless Chromium, with 10,000 images in a query and the job watching the sheet. It times
   300 keys, each until the frame that has the confirmation and the next image.
 """
 
 import argparse
+import contextlib
+import io
 import os
 import shutil
 import statistics
@@ -79,6 +83,33 @@ def loop() -> Table:
     return Table("Loop with random picks from 100,000 samples", header, rows)
 
 
+def label_sheets(count: int) -> float:
+    class Prompt(instep.active.CsvOracle):
+        def _create(self, query: Any) -> Any:
+            number, tickets = super()._create(query)
+            rows = "".join(f"{id},class 1\n" for id in tickets)
+            (self.folder / f"sheet-{number:03}.csv").write_text(f"id,label\n{rows}")
+            return number, tickets
+
+    start = time.process_time()
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        settings = {"budget": 100 * count, "per_round": 100, "journal": Path(folder, "journal")}
+        oracle = Prompt(folder, classes=CLASSES)
+        for round in instep.active.Loop(
+            range(20_000), oracle=oracle, strategy="random", **settings
+        ):
+            round.query()
+        require(len(round.ids) == 100 * count, "the budget is not spent")
+    return time.process_time() - start
+
+
+def rounds() -> Table:
+    label_sheets(1)  # Imports.
+    few, many = label_sheets(10), label_sheets(100)
+    row = [duration(few), duration(many), f"{many / few:.1f}"]
+    return Table("Loop with CsvOracle", ["10 sheets", "100 sheets", "ratio"], [row])
+
+
 def sheets() -> Table:
     def filled(text: str) -> str:
         return text * ((limits.SHEET.size - 99) // len(text.encode()))
@@ -133,6 +164,7 @@ def page() -> Table:
                     executable_path=shutil.which("chromium")
                 ).new_page()
                 tab.add_init_script(STOPWATCH)
+                tab.context.add_cookies([{"name": "instep_name", "value": "Ann", "url": url}])
                 tab.goto(url)
                 tab.wait_for_selector("#sample img")
                 for count in range(1, KEYS + 1):
@@ -161,7 +193,7 @@ def synced(path: Path, data: bytes) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (loop, sheets, page)}
+    parts = {part.__name__: part for part in (loop, rounds, sheets, page)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)} (default: all)")
     names = parser.parse_args().parts or parts

@@ -26,7 +26,9 @@ def only(fields, value):
     return kept
 
 
-def label_studio():
+def label_studio(queued=None):
+    """`queued` has the statuses that an import goes through, as in the editions that queue it."""
+    waiting = []
     app, numbers = Flask(__name__), itertools.count(1)
     projects, tasks, annotations = {}, {}, {}
     accepted = {f"Token {LEGACY_TOKEN}"}
@@ -68,8 +70,21 @@ def label_studio():
         keys = re.findall(r'value="\$(\w+)"', projects[id]["label_config"])
         if any(key not in task["data"] for task in request.json for key in keys):
             return {"validation_errors": {"non_field_errors": ["key is expected"]}}, 400
-        added = [add(tasks, project=id, **{"predictions": [], **each}) for each in request.json]
-        return {"task_ids": [each["id"] for each in added]}, 201
+        if queued:
+            waiting.append((request.json, iter(queued)))
+            return {"import": len(waiting) - 1}, 201
+        return {"task_ids": store(id, request.json)}, 201
+
+    def store(id, batch):
+        defaults = {"predictions": [], "overlap": projects[id].get("maximum_annotations", 1)}
+        return [add(tasks, project=id, **{**defaults, **each})["id"] for each in batch]
+
+    @app.get("/api/projects/<int:id>/imports/<int:number>/")
+    def import_status(id, number):
+        batch, statuses = waiting[number]
+        if (status := next(statuses)) == "completed":
+            store(id, batch)
+        return {"status": status, "error": "too large" if status == "failed" else None}
 
     @app.get("/api/tasks/")
     def list_tasks():
@@ -82,7 +97,9 @@ def label_studio():
 
     @app.post("/api/tasks/<int:id>/annotations/")
     def annotate(id):
-        return add(annotations, task=id, **{"was_cancelled": False, **request.json}), 201
+        return add(
+            annotations, task=id, **{"was_cancelled": False, "completed_by": 1, **request.json}
+        ), 201
 
     @app.route("/api/annotations/<int:id>/", methods=["PATCH", "DELETE"])
     def change_annotation(id):

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import json
 import os
 import signal
 import socket
@@ -22,8 +23,8 @@ import instep
 from active_kit import impatient, visit  # noqa: F401
 from harness import free_port
 from instep.active import LabelStudioOracle, read_labels
+from instep.active._labelling import brush, label_studio_api, votes
 from instep.active._labelling import label_studio as oracle_module
-from instep.active._labelling import label_studio_api
 from label_studio_mock import LEGACY_TOKEN, label_studio
 
 POOL = torch.arange(8.0)[:, None, None].expand(8, 2, 3) / 255
@@ -33,8 +34,8 @@ BOXES = """<View><Image name="i" value="$image"/>
 
 
 @contextlib.contextmanager
-def mock(port):
-    server = make_server("127.0.0.1", port, label_studio())
+def mock(port, queued=None):
+    server = make_server("127.0.0.1", port, label_studio(queued))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield
     server.shutdown()
@@ -93,9 +94,13 @@ class Team:
         tasks = self.call("GET", "tasks/", project=self.project()["id"], fields="all")["tasks"]
         return sorted(tasks, key=lambda each: each["id"])
 
-    def annotate(self, task, *choices, kind="choices", value=None, **fields):
+    def annotate(self, task, *choices, kind="choices", value=None, result=None, **fields):
         names = {"from_name": "label", "to_name": "image", "type": kind}
-        result = [{**names, "value": value or {"choices": list(choices)}}]
+        result = (
+            result
+            if result is not None
+            else [{**names, "value": value or {"choices": list(choices)}}]
+        )
         return self.call("POST", f"tasks/{task['id']}/annotations/", {"result": result, **fields})
 
     def oracle(self, pool=POOL, token=LEGACY_TOKEN, **options):
@@ -121,7 +126,7 @@ def grey(task):
 
 def test_a_run_with_restarts_skips_faults_and_corrections(team, monkeypatch, capsys):
     def logits(batch):
-        return torch.tensor([0.0, 0, 2]).expand(len(batch), 3)
+        return torch.tensor([0.0, 0, 2]) + batch[:, 0] * torch.tensor([1e-3, 0, 0])
 
     monkeypatch.setattr(label_studio_api, "_PAGE_SIZE", 2)
     team.call("POST", "projects/", {"title": f"{team.title} too", "label_config": BOXES})
@@ -147,6 +152,99 @@ def test_a_run_with_restarts_skips_faults_and_corrections(team, monkeypatch, cap
     team.call("DELETE", f"annotations/{last['id']}/")
     assert team.go(loop={"budget": 3}) == (labels, 1)
     assert len(team.tasks()) == 4
+
+
+@pytest.mark.parametrize(
+    ("given", "quorum", "outcome"),
+    [
+        ("1cat 2cat 3cat 4dog", 1, "cat"),
+        ("1cat* 2dog 3dog", 3, "cat"),
+        ("1cat 2dog", 1, "tie"),
+        ("1cat* 2dog* 3dog", 1, "tie"),
+        ("1cat 1cat 2dog 1dog", 1, "dog"),
+        ("1cat 2dog! 3dog!", 1, "cat"),
+        ("1cat*!", 1, "open"),
+        ("1cat 2cat", 3, "open"),
+        ("1cat 2skip 3skip", 3, "cat"),
+        ("1skip", 1, None),
+    ],
+)
+def test_who_decides(given, quorum, outcome):
+    """A digit is a person, * the ground truth, and ! a rejection."""
+    annotations = [
+        {"id": at, "task": 1, "updated_at": at, "completed_by": int(word[0]), "result": word[1:4]}
+        | {"ground_truth": "*" in word, "was_cancelled": "skip" in word}
+        | {"last_action": "rejected" if "!" in word else None}
+        for at, word in enumerate(given.split())
+    ]
+    found = votes.verdict(annotations, lambda each: each["result"], quorum)
+    assert (found.label if found.annotation else "tie" if found.is_tie else "open") == outcome
+
+
+def test_a_tie_is_reported_and_awaited(tmp_path, capsys):
+    with mock(port := free_port()):
+        team, loop = Team(f"http://127.0.0.1:{port}", tmp_path), {"budget": 1}
+        team.go(loop=loop)
+        (task,) = team.tasks()
+        team.annotate(task, "cat")
+        assert team.go(loop=loop) == ({grey(task): 0}, 0)
+        team.annotate(task, "$5", completed_by=2)
+        assert team.go(loop=loop) == ({}, 1)
+        assert "its annotations are in a tie" in capsys.readouterr().err
+        when = team.annotate(task, "$5", completed_by=3)["updated_at"]
+        assert team.go(loop=loop) == ({grey(task): 2}, 0)
+    last = json.loads((tmp_path / "journal/journal.jsonl").read_text().splitlines()[-1])
+    assert (last["by"], last["at"]) == ("user 3", when)
+
+
+def test_a_queued_import_is_awaited_and_a_failed_one_is_an_error(tmp_path):
+    with mock(port := free_port(), ["created", "in_progress", "completed"]):
+        team = Team(f"http://127.0.0.1:{port}", tmp_path)
+        assert team.go() == team.go() == ({}, 2) and len(team.tasks()) == 2
+    with mock(port, ["in_progress", "failed"]), pytest.raises(instep.Error, match="too large"):
+        team.go()
+
+
+def test_masks_are_painted_corrected_and_come_back_as_tensors(team):
+    pool = torch.rand(4, 200, 300, generator=torch.Generator().manual_seed(0))
+    guess = torch.zeros(100, 150, dtype=torch.int64)
+    guess[10:30, 20:90], guess[60:, :] = 1, 2
+
+    def go():
+        def logits(batch):  # At half the resolution.
+            return torch.eye(3)[guess].permute(2, 0, 1) * (2 + batch[:, None, :1, :1])
+
+        oracle = team.oracle(pool, classes=["none", "$liver", "spleen"])
+        options = {"task": "segmentation", "budget": 2, "per_round": 1}
+        return visit(team.folder, pool, oracle, logits, **options)[0]
+
+    go()
+    labels = ElementTree.fromstring(team.project()["label_config"]).find("BrushLabels")
+    assert [each.get("alias", each.get("value")) for each in labels] == ["$liver", "spleen"]
+    assert team.project()["show_collab_predictions"] is True
+    team.annotate(team.tasks()[0], result=[])
+    go()
+    one, two = team.tasks()
+    team.annotate(two, result=two["predictions"][0]["result"][:1])  # The spleen is rubbed out.
+    masks = dict(zip((last := go()).ids, last.labels, strict=True))
+    liver = (guess == 1).long().repeat_interleave(2, 0).repeat_interleave(2, 1)
+    torch.testing.assert_close(masks[one["data"]["sample"]], 0 * liver)
+    torch.testing.assert_close(masks[two["data"]["sample"]], liver)
+
+
+def test_a_brushs_code_may_spell_out_its_bytes_and_must_fit():
+    def region(bits):
+        bits += "0" * (-len(bits) % 8)
+        value = {"brushlabels": ["a"], "rle": list(int(bits, 2).to_bytes(len(bits) // 8, "big"))}
+        return [{"original_height": 1, "original_width": 3, "value": value}]
+
+    head = f"{12:032b}00111" + "0010" + "0011" + "0111" + "1111"
+    pixels = "".join(f"{byte:08b}" for byte in [9, 0, 0, 200, 9, 0, 0, 60])
+    code = head + "1" + "00" + "011" + "0" * 8 + "0" + "00" + "111" + pixels
+    assert brush.mask_of(region(code), (1, 3), ["none", "a"]).tolist() == [[0, 1, 0]]
+    for bits, size, message in [(code[:-20], (1, 3), "cut short"), (code, (3, 1), "another size")]:
+        with pytest.raises(ValueError, match=message):
+            brush.mask_of(region(bits), size, ["none", "a"])
 
 
 def test_a_new_class_is_offered_and_names_stay_text(team):
@@ -235,6 +333,8 @@ def test_bad_arguments_are_refused(team):
         ({"token": "two\nlines"}, "^token must be an access token"),
         ({"config": BOXES}, "without classes"),
         ({"classes": None}, "needs classes, or config"),
+        ({"classes": ["liver"], "loop": {"task": "segmentation"}}, "'background', 'liver'"),
+        ({"show": lambda id: instep.active.Scan(torch.ones(5, 5, 5))}, "cannot show a volume"),
         ({"show": None}, "show must be callable"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

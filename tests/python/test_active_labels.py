@@ -3,6 +3,8 @@
 import json
 import random
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,8 +13,9 @@ from PIL import Image
 
 import instep
 from active_kit import cells, fill, impatient, visit  # noqa: F401
-from harness import command, run
+from harness import command, die, launch, run
 from instep.active import CsvOracle, Loop, read_labels
+from instep.active._labelling import sheet_folder
 
 WORDS = list("abcdefgh")
 
@@ -227,20 +230,86 @@ def test_samples_of_every_kind_are_found_again(tmp_path, kind):
     assert torch.equal(before, torch.get_rng_state())
 
 
-def test_a_sample_that_is_found_nowhere(tmp_path):
-    def labelled(pool):
-        last, _ = visit(tmp_path, pool, lambda ids: {id: pool[id] for id in ids}, budget=budget)
+def test_a_sample_that_is_found_nowhere_gives_its_label_to_no_other(tmp_path):
+    def labelled(pool, budget=1, **options):
+        oracle = lambda ids: {id: pool[id] for id in ids}  # noqa: E731
+        last, _ = visit(tmp_path, pool, oracle, budget=budget, **options)
         return "".join(sample + label for sample, label in last.dataset)
 
-    budget = 3
-    assert labelled("abc") == "aabbcc"
-    budget = 1
-    with pytest.warns(UserWarning, match="samples 0, 1, 2 .* stay with those ids"):
-        assert labelled("ABC") == "AaBbCc"
+    assert labelled("abc", 3) == "aabbcc"
+    for pool in ("ABC", "xyABC", "aBC"):
+        with pytest.raises(ValueError, match=r"1, 2 are found nowhere.*same_ids=True"):
+            labelled(pool)
+    assert labelled("ABC", same_ids=True) == "AaBbCc"
     assert labelled("CBA") == "CcBbAa"
-    with pytest.warns(UserWarning, match="samples 1 .* set aside"):
-        assert labelled("CA") == "CcAa"
+    for pool, left in [("CxA", "CcAa"), ("A", "Aa")]:
+        with pytest.warns(UserWarning, match="set aside"):
+            assert labelled(pool) == left
     assert labelled("BCA") == "BbCcAa"
+    with pytest.warns(UserWarning, match="samples 0, 2 .* set aside"):
+        assert labelled("Cxy", same_ids=False) == "Cc"
+
+
+def test_a_sample_that_cannot_be_known_keeps_its_id_only_in_a_pool_of_the_same_size(tmp_path):
+    def ids(size, **options):
+        pool = [lambda: None] * size
+        return visit(tmp_path, pool, lambda ids: dict.fromkeys(ids, 0), **options)[0].ids
+
+    first = ids(9)
+    with pytest.raises(ValueError, match="same_ids=True"):
+        ids(10)
+    assert ids(9) == ids(10, same_ids=True) == first
+
+
+def test_a_mask_is_stored_in_runs_and_follows_the_classes(tmp_path):
+    mask = torch.zeros(300, 300, dtype=torch.int64)
+    mask[10:50, 20:90], mask[100:, :] = 1, 2
+    options = {"budget": 1, "per_round": 1, "journal": tmp_path, "initial": {0: mask}}
+    list(Loop(WORDS, oracle=CsvOracle(tmp_path, classes=["none", "a", "b"]), **options))
+    assert (tmp_path / "journal.jsonl").stat().st_size < 2000
+    del options["initial"]
+    list(Loop(WORDS, oracle=CsvOracle(tmp_path, classes=["none", "b", "new", "a"]), **options))
+    assert torch.equal(read_labels(tmp_path)[0], torch.tensor([0, 3, 1])[mask])
+
+
+def test_a_sheet_cannot_give_masks(tmp_path):
+    with pytest.raises(ValueError, match="LabelStudioOracle has a brush"):
+        visit(tmp_path, WORDS, CsvOracle(tmp_path, classes=["none", "a"]), task="segmentation")
+
+
+def test_earlier_sheets_are_not_read_again_for_each_query(script, monkeypatch):
+    def parse(text):
+        parsed.append(text)
+        return text
+
+    class Typing(CsvOracle):
+        def _create(self, query):
+            number, tickets = super()._create(query)
+            fill(script.sheet(number), f"label {number}")
+            return number, tickets
+
+    parsed, reads, read_start = [], [], sheet_folder.read_start
+    monkeypatch.setattr(sheet_folder, "_SECONDS_OF_A_TIMESTAMP", 999)
+    monkeypatch.setattr(sheet_folder, "read_start", lambda x: reads.append(x) or read_start(x))
+    visit(script.folder, range(99), Typing(script.folder, parse=parse), budget=20, per_round=1)
+    assert len(parsed) == 20 and len(reads) <= 4 * 20
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_rank_that_dies_while_people_label_is_named(tmp_path, wrapped):
+    def job():
+        if instep.rank():
+            threading.Thread(target=die_once_asked, daemon=True).start()
+        sheets = CsvOracle(tmp_path)
+        visit(tmp_path, WORDS, (lambda ids: sheets(ids)) if wrapped else sheets, wait=True)
+
+    def die_once_asked():
+        while not (tmp_path / "STATUS.txt").exists():
+            time.sleep(0.01)
+        die()
+
+    error = launch(job, 2)[0].error
+    assert isinstance(error, instep.PeerLostError) and "rank 1" in str(error)
 
 
 def test_a_journal_and_sheets_of_format_version_1_gain_all_of_this(script):

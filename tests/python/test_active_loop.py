@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import instep
 from harness import die, launch, run, torchrun
-from instep.active import CsvOracle, Loop
+from instep.active import CsvOracle, Loop, read_labels
 
 POOL = [10.0 * id for id in range(20)]
 
@@ -96,6 +96,68 @@ def test_ask_labels_the_users_own_selection(tmp_path):
     run(job, 2)
 
 
+def test_a_validation_set_comes_first_and_stays_apart(tmp_path):
+    def study(name, pool=POOL, budget=9, **options):
+        asked, rounds = [], []
+
+        def oracle(ids):
+            asked.append(ids)
+            return {id: None if (len(asked), id) == (1, ids[0]) else pool[id] for id in ids}
+
+        for round in make(tmp_path / name, pool, budget=budget, oracle=oracle, **options):
+            held = [pool[id] for id in round.validation.ids]
+            assert list(round.validation) == [(each, each) for each in held]
+            assert not {*held} & {sample for sample, _ in round.dataset}
+            rounds.append((round.number, len(round.ids), sorted(held)))
+            if not round.is_last:
+                with pytest.raises(ValueError, match="or held"):
+                    round.ask(round.validation.ids[:1])
+            round.query(torch.clone)
+        return asked, rounds
+
+    def job():  # Only rank 0's oracle is asked.
+        asked, rounds = study(f"on {instep.world_size()}", validation=4)
+        return instep.broadcast(asked), rounds
+
+    asked, rounds = job()
+    held = sorted(POOL[id] for id in asked[0][1:] + asked[1])
+    assert list(map(len, asked)) == [4, 1, 2, 2, 1]
+    assert rounds == [(0, 2, held), (1, 4, held), (2, 5, held)]
+    assert run(job, 3) == [(asked, rounds)] * 3
+    assert sorted(read_labels(tmp_path / "on 1", part="validation").values(), key=str)[4:] == [None]
+    assert len(read_labels(tmp_path / "on 1", part="training")) == 5
+    assert study("on 1", POOL[::-1], budget=99)[1][-1][1:] == (14, held)
+
+
+def test_a_model_can_choose_the_first_labels(tmp_path):
+    def first_round(**options):
+        return next(iter(make(tmp_path, **options)))
+
+    assert first_round(first="query").ids == first_round(first="query").ids == []
+    assert finish(tmp_path, budget=4, first="query") == [
+        (0, [], False),
+        (1, [18, 19], False),
+        (2, [16, 17, 18, 19], True),
+    ]
+    assert first_round().number == 2
+    finish(tmp_path / "held", budget=3, validation=2, first="query")
+    assert len(read_labels(tmp_path / "held", part="training")) == 1
+
+
+def test_logged_numbers_outlive_a_restart(tmp_path):
+    def job(budget, factor):
+        for round in (loop := make(tmp_path, budget=budget)):
+            round.log(accuracy=torch.tensor(factor * round.number), loss=float("nan"))
+            with pytest.raises(TypeError, match="note must be a number"):
+                round.log(note="good")
+            round.query(torch.clone)
+        round.log(self=7)
+        return loop.curve
+
+    assert run(job, 2, 4, 1) == [{"accuracy": [(2, 0), (4, 1)], "self": [(4, 7)]}, {}]
+    assert job(6, 10) == {"accuracy": [(2, 0), (4, 10), (6, 20)], "self": [(4, 7), (6, 7)]}
+
+
 def test_ranks_that_disagree_are_named(tmp_path):
     def budgets():
         make(tmp_path / "a", budget=4 + instep.rank())
@@ -116,6 +178,9 @@ def test_bad_arguments_are_refused_before_anything_is_written(tmp_path):
         ({"strategy": "best"}, "one of random, least_confidence"),
         ({"task": "boxes"}, 'task must be "classification"'),
         ({"candidates": 1}, "candidates must be at least 2"),
+        ({"validation": 6}, "validation=6 leaves no room"),
+        ({"validation": -1}, "must not be negative"),
+        ({"first": "best"}, 'first must be "random" or "query"'),
         ({"wait": 5}, "wait must be True or False"),
         ({"task": "regression", "initial": {1: "cat"}}, "sample 1, 'cat', is not a finite number"),
         ({"oracle": None}, "oracle must be callable"),
@@ -272,7 +337,7 @@ def test_a_journal_that_does_not_fit_is_refused_and_left_alone(tmp_path):
     for text, options, message in [
         (whole + '{"id', {"pool": range(19)}, "pool of 20 samples, but this pool has 19"),
         (whole, {"initial": {1: 2}}, "initial differs .* samples 1"),
-        (whole.replace('"version": 2', '"version": 3'), {}, "format version 3"),
+        (whole.replace('"version": 3', '"version": 4'), {}, "format version 4"),
         (whole.replace('"id": 19,', '"id": 19'), {}, "line 4 of .* is damaged"),
         (whole.replace('"id": 19,', '"id": 18,'), {}, 'line 4 .* does not fit its "crc"'),
         (whole + '{"id": 7, "label": 0}', {}, "7 was never asked for"),
@@ -342,5 +407,5 @@ def test_the_example_learns_and_draws(tmp_path):
     picture = tmp_path / "curve.png"
     output = torchrun("examples/active_learning.py", 2, "--budget", 90, "--picture", picture)
     accuracy = {line.split()[0]: float(line.split()[-1][:-1]) for line in output.splitlines()[:2]}
-    assert accuracy["margin"] > accuracy["random"] > 70
+    assert accuracy["herding"] > accuracy["random"] > 70
     assert picture.read_bytes().startswith(b"\x89PNG")

@@ -32,7 +32,6 @@ def read(data, classes=CLASSES, ids=IDS, parse=None, task="classification"):
 SAVED = {
     "clean": CLEAN,
     **{name: CLEAN.encode(name) for name in ENCODINGS},
-    "DOS": CLEAN.encode("cp1252") + b"\x1a",
     "a million blank rows": CLEAN + ",\r\n" * 1_000_000,
     "a run of returns": CLEAN.replace("\n", "\r" * 200_000),
     "unicode text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
@@ -137,11 +136,32 @@ def test_a_file_that_is_no_sheet_is_named():
         (b"", "no row has the column names"),
         (b"id,label,Label\n", "row 1: two columns are called label"),
         (b"PK\x03\x04\x14\x00", "save it as CSV"),
+        (CLEAN.encode("cp1252") + b"\x1a", "save it as CSV in UTF-8"),
         (b"id,label\n" + b"\n" * limits.SHEET.size, "limit of 16 MiB"),
         (b"id,label\n" + b"note\n" * 2 * SPARE_ROWS, "more than 10006 rows"),
         (b"id,label\n7," + b"x" * 200_000, "row 2: field larger"),
     ]:
         assert message in read(data).problems[0]
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [("猫 狗", "gbk"), ("кошка пёс", "cp1251"), ("żaba źrebię", "cp1250"), ("犬 猫", "shift_jis")],
+)
+def test_no_code_page_gives_a_garbled_label(words, code):
+    names = words.split()
+    text = f"id,label\n7,{names[0]}\n58,{names[1]}\n1234,plain\n"
+    for data in (text.encode(code), text.encode("cp1252", "replace")):
+        for options, plain in [({"classes": [*names, "plain"]}, 2), ({"classes": None}, "plain")]:
+            sheet = read(data, **options)
+            assert sheet.labels == {1234: plain}
+            assert len(sheet.problems) == 2 and all("UTF-8" in each for each in sheet.problems)
+
+
+def test_question_marks_that_are_meant_stay():
+    for cell, label in [("why??", "why??"), ("a.org/?q=1", "a.org/?q=1"), ("'???'", "???")]:
+        assert read(f"id,label\n7,{cell}\n", None, parse=str).labels == {7: label}
+    assert read("id,label\n7,???\n".encode("utf-8-sig"), None, parse=str).labels == {7: "???"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
@@ -210,6 +230,8 @@ def test_labels_are_taken_as_the_file_is_saved_and_faults_are_waited_out(tmp_pat
     sheet.rename(sheet.with_suffix(".xlsx"))
     oracle.says_and_waits("sheet-001.xlsx is not read")
     oracle.says_and_waits("cannot read")
+    sheet.with_suffix(".xlsx").rename(sheet.with_name("Copy of sheet-001 (2).csv"))
+    oracle.says_and_waits("Copy of sheet-001 (2).csv is not read")
     sheet.write_text("id,label\n58,café\n7,skip\n")
     assert oracle.take(2) == [(58, 2), (7, None)]
     oracle.says_and_waits("no row for the ids 1234")
@@ -241,8 +263,8 @@ def test_a_restart_finds_its_sheet_with_what_was_typed_meanwhile(tmp_path):
     (tmp_path / "sheet-003.csv").unlink()
     CsvOracle(tmp_path)([4])
     assert (tmp_path / "sheet-003.csv").read_text() == "id,label\n4,\n"
-    (tmp_path / ".sheet-003.json").write_text('{"version": 2}')
-    with pytest.raises(ValueError, match="format version 2"):
+    (tmp_path / ".sheet-003.json").write_text('{"version": 3}')
+    with pytest.raises(ValueError, match="format version 3"):
         CsvOracle(tmp_path)([4])
 
 
@@ -269,7 +291,7 @@ def test_bad_arguments_are_refused(tmp_path):
         ({"describe": lambda id: torch.zeros(2, 2)}, "pass that function as show"),
         ({"show": lambda id: 5}, r"show\(1\) must return an image"),
         ({"show": lambda id: torch.zeros(5, 5, 5)}, r"shape \(5, 5, 5\)"),
-        ({"describe": lambda id: "x" * limits.SHEET.size}, "limit of 4 MiB"),
+        ({"describe": lambda id: dict.fromkeys(range(200), "x" * 30_000)}, "limit of 4 MiB"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             CsvOracle(tmp_path, **options)([1])

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import instep
 from harness import run
+from instep.active import _herding
 from instep.active._strategies import NAMES
 
 SIZE, LABELLED, COUNT = 83, [0, 5, 40], 12
@@ -37,7 +39,7 @@ def asked(folder, strategy, predict_fn, *, size=SIZE, labelled=LABELLED, count=C
     """The ids that one query gives the oracle, in their order."""
     group, queries = options.pop("group", None), []
     loop = instep.active.Loop(
-        range(size),
+        options.pop("pool", range(size)),
         budget=len(labelled) + count,
         per_round=count,
         journal=folder,
@@ -116,6 +118,20 @@ def serial():
         )
 
     first, second = p.topk(2).values.T
+
+    def herding():
+        order = sorted(free, key=lambda id: -uniform(3 ^ 1, 1, id))
+        squares = (embeddings[:, None] - embeddings).square().sum(-1)
+        likeness = (-squares / (0.2 * squares[free][:, free].mean())).exp()[free]
+        weights, picked = (1 - first + second)[free], []
+
+        def covered(id):
+            return round(float(weights @ likeness[:, [*LABELLED, *picked, id]].amax(1)), 9)
+
+        for _ in range(COUNT):
+            picked.append(max((id for id in order if id not in picked), key=covered))
+        return picked
+
     return {
         "random": highest([uniform(3, 1, id) for id in range(SIZE)]),
         "least_confidence": highest(-first),
@@ -125,6 +141,7 @@ def serial():
         "variance": highest(logits[..., :2].var(1).mean(1)),
         "coreset": greedy(embeddings, LABELLED, lambda step, id, square: square),
         "badge": greedy(gradients, [], seeding),
+        "herding": herding(),
         last_logit: highest(logits[:, 0, -1]),
     }
 
@@ -174,7 +191,7 @@ def test_ids_are_the_pools_and_ties_go_to_the_lower(tmp_path, ranks):
 
 def test_a_pool_smaller_than_the_group_runs_out(tmp_path):
     def job():
-        for strategy in ("margin", "coreset", "badge", "random"):
+        for strategy in ("margin", "coreset", "badge", "herding", "random"):
             ids = asked(
                 tmp_path / strategy,
                 strategy,
@@ -226,7 +243,7 @@ def test_unusable_outputs_are_named(tmp_path):
         ("margin", ones(1), "column of zeros"),
         ("margin", ones(3, 4), r"shape \(samples, classes\).* \[50, 3, 4\]"),
         ("margin", lambda ids: torch.ones(3, 4), r"shape \[3, 4\] for a batch of 50"),
-        ("margin", lambda ids: {"logits": ids}, "must be a tensor, not dict"),
+        ("margin", lambda ids: {"scores": ids}, "must be a tensor, not dict"),
         ("bald", ones(4), r"\(samples, passes, classes\)"),
         ("coreset", ones(4), r"\(logits, embeddings\), not a Tensor"),
         ("coreset", lambda ids: (None, ones(len(ids))(ids)), "30 values for some .* 50"),
@@ -236,15 +253,15 @@ def test_unusable_outputs_are_named(tmp_path):
             asked(tmp_path, strategy, predict_fn, batch_size=50)
 
 
-def test_bald_warns_if_dropout_is_off(tmp_path):
+def test_bald_is_refused_if_dropout_is_off(tmp_path):
     model = nn.Dropout()
 
     def passes(ids):
         return model(torch.arange(4.0).expand(len(ids), 6, 4))
 
-    with pytest.warns(UserWarning, match="dropout") as caught:
-        assert asked(tmp_path / "off", "bald", passes, model=model, count=3) == [1, 2, 3]
-    assert caught[0].filename == __file__
+    for strategy in ("bald", "variance"):
+        with pytest.raises(ValueError, match="Is dropout off"):
+            asked(tmp_path / "off", strategy, passes, model=model, count=3)
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -310,3 +327,111 @@ def test_only_a_seeded_draw_of_candidates_is_scored(tmp_path, ranks):
     free = [id for id in range(SIZE) if id not in LABELLED]
     drawn = sorted(sorted(free, key=lambda id: -uniform(3, 1, id))[:20])
     assert run(job, ranks) == [(drawn[::-1][:COUNT], drawn)] * ranks
+
+
+def test_a_model_that_is_equally_unsure_of_all_gets_a_random_draw(tmp_path):
+    with pytest.warns(UserWarning, match="a random draw") as caught:
+        ids = asked(tmp_path, "margin", lambda ids: torch.zeros(len(ids), 3))
+    assert ids == serial()["random"] and caught[0].filename == __file__
+
+
+def test_badge_picks_alike_from_probabilities(tmp_path):
+    logits, embeddings = outputs()
+    with pytest.warns(UserWarning, match="probabilities"):
+        ids = asked(tmp_path, "badge", lambda ids: (logits[ids, 0].softmax(1), embeddings[ids]))
+    assert ids == serial()["badge"]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_copies_do_not_fill_a_query(tmp_path, ranks):
+    generator = torch.Generator().manual_seed(0)
+    pool, noise = torch.rand(2, 100, 3, 16, 16, generator=generator)
+    pool[10:30], pool[30:50], pool[50:53] = pool[10], pool[30] + 0.02 * noise[30:50], pool[0]
+    table = torch.randn(100, 12, generator=generator)
+    table[:, 0] = 1e6 * (torch.arange(100) // 50)
+
+    def picks(name, samples, count=5):
+        def logits(batch):  # The lower the id, the less sure.
+            return torch.stack([batch[0].float(), -batch[0]], 1)
+
+        class Numbered(list):
+            def __getitem__(self, id):
+                return Sample(id, super().__getitem__(id))
+
+        options = {"pool": Numbered(samples), "labelled": range(10), "count": count}
+        collate = lambda some: [torch.tensor([each.id for each in some])]  # noqa: E731
+        return asked(tmp_path / name, "margin", logits, collate_fn=collate, **options)
+
+    def job():
+        assert picks("images", pool) == picks("arrays", pool.numpy()) == [10, 30, 53, 54, 55]
+        assert picks("texts", "abcdefghij" + "xxaxyy") == [10, 14, 11, 12, 13]
+        assert picks("table", table) == [10, 11, 12, 13, 14]
+
+    run(job, ranks)
+
+
+class Sample(list):
+    """Carries its id past the loop, which knows only its content."""
+
+    def __init__(self, id, content):
+        super().__init__([content])
+        self.id = id
+
+    def __reduce__(self):
+        return list, (list(self),)
+
+
+def test_herding_takes_typical_samples_first_and_large_queries_in_parts(tmp_path):
+    points = torch.randn(SIZE, 2, generator=torch.Generator().manual_seed(0)) / 10
+    points[:, 0] += 5 * (torch.arange(SIZE) % 4)
+    points[7] = 9
+
+    def job(count):
+        options = {"budget": count, "per_round": count, "strategy": "herding", "first": "query"}
+        journal = tmp_path / f"{count} on {instep.world_size()}"
+        oracle = lambda ids: dict.fromkeys(ids, 0)  # noqa: E731
+        for round in instep.active.Loop(points, journal=journal, oracle=oracle, **options):
+            round.query(lambda batch: (torch.zeros(len(batch), 2), batch), batch_size=9)
+        return round.ids
+
+    assert sorted(id % 4 for id in job(4) if id != 7) == [0, 1, 2, 3]
+
+    def in_parts():
+        with patch.multiple(_herding, PICKS=4, COMPARED=20):
+            return job(11)
+
+    assert len(ids := in_parts()) == 11 and run(in_parts, 3) == [ids] * 3
+
+
+def test_logits_of_many_sizes_are_scored_one_by_one(tmp_path):
+    def logits(ids):
+        return [torch.tensor([[0.0], [(id - 20.2) ** 2]]).expand(2, 1 + id % 5) for id in ids]
+
+    options = {"task": "segmentation", "count": 3, "collate_fn": list}
+    assert asked(tmp_path, "entropy", logits, **options) == [20, 21, 19]
+
+
+@pytest.mark.slow
+def test_transformers_models_are_taken_as_they_are(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 99}
+    config = transformers.BertConfig(**sizes, num_labels=3, initializer_range=0.5)
+    pool = [torch.randint(1, 99, [2 + id % 7]) for id in range(SIZE)]
+
+    def padded(rows):
+        tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return {"input_ids": tokens, "attention_mask": (tokens > 0).long()}
+
+    for task, kind in [("classification", "Sequence"), ("segmentation", "Token")]:
+        model = getattr(transformers, f"BertFor{kind}Classification")(config).double().eval()
+        alone = [model(each[None]).logits.detach().softmax(-1) for each in pool]
+        entropies = [torch.special.entr(each).sum(-1).mean() for each in alone]
+        best = sorted(set(range(SIZE)) - set(LABELLED), key=lambda id: -entropies[id])[:COUNT]
+        options = {"pool": pool, "task": task, "collate_fn": padded}
+        assert asked(tmp_path / task, "entropy", model, **options) == best
+    with pytest.raises(TypeError, match="output_hidden_states=True"):
+        asked(tmp_path / "none", "herding", model, **options)
+    model.config.output_hidden_states = True
+    picks = [asked(tmp_path / str(n), "coreset", model, batch_size=n, **options) for n in (1, 50)]
+    assert picks[0] == picks[1]

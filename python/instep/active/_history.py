@@ -5,6 +5,7 @@ refer to the ticket, which stays the same wherever the sample goes in the pool.
 """
 
 import reprlib
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,15 +31,31 @@ class History:
         """The words that each sheet or project last had for the sample."""
         self.overruled: dict[str, list[Any]] = {}
         """The labels that later lines have replaced."""
+        self.held: set[str] = set()
+        """The validation set."""
         self.spent = 0
         self.rounds_begun: set[int] = set()
-        """The queries that have an answer."""
+        """The queries for training that have an answer, or ask for nothing."""
+        self.answered: Counter[str | None] = Counter()
+        """How many labelled or skipped samples have each digest."""
         self.news: dict[int, Any] = {}
         """The changes of labels by id, for the Loop to take."""
         self._round_of: dict[str, int] = {}
+        self._logged: dict[int, tuple[int, dict[str, float | None]]] = {}
 
     def answers(self) -> dict[int, Any]:
         return {id: self.labels[ticket] for id, ticket in self.tickets.items() if self.has(id)}
+
+    def held_ids(self) -> list[int]:
+        return sorted(self.ids[ticket] for ticket in self.held if ticket in self.ids)
+
+    def curves(self) -> dict[str, list[tuple[int, float]]]:
+        found: dict[str, list[tuple[int, float]]] = {}
+        for _, (labels, numbers) in sorted(self._logged.items()):
+            for name, value in numbers.items():
+                if value is not None:
+                    found.setdefault(name, []).append((labels, value))
+        return found
 
     def has(self, id: int) -> bool:
         return self.tickets.get(id) in self.labels
@@ -60,6 +77,13 @@ class History:
             case {"round": int(), "query": list(ids)}:
                 tickets = self._ask(ids, record)
                 self.guesses = dict(zip(tickets, record.get("guesses", ()), strict=False))
+                if record.get("validation"):
+                    self.held.update(tickets)
+                elif not ids:
+                    self.rounds_begun.add(len(self.queries) - 1)
+            case {"round": int(round), "labels": int(labels), "log": dict(numbers)}:
+                before, kept = self._logged.get(round, (labels, {}))
+                self._logged[round] = labels, (kept if before == labels else {}) | numbers
             case {"round": 0, "initial": list(pairs)}:
                 self._ask([id for id, _ in pairs], record)
                 for id, label in pairs:
@@ -93,11 +117,14 @@ class History:
             raise ValueError(f"sample {id} was never asked for")
         if ticket in self.labels:
             self.overruled.setdefault(ticket, []).append(self.labels[ticket])
+            self.answered[self.digests[ticket]] -= 1
         self.spent -= self.labels.pop(ticket, None) is not None
         if label is not Erased:
             self.labels[ticket] = label
             self.spent += label is not None
-            self.rounds_begun.add(self._round_of[ticket])
+            self.answered[self.digests[ticket]] += 1
+            if ticket not in self.held:
+                self.rounds_begun.add(self._round_of[ticket])
         if "said" in record:
             source, words = record["said"]
             self.said.setdefault(ticket, {})[source] = words
@@ -108,6 +135,7 @@ class History:
         self.ids = {ticket: self._checked(id) for ticket, id in places.items() if id is not None}
         self.tickets = {id: ticket for ticket, id in self.ids.items()}
         self.spent = sum(self.labels.get(ticket) is not None for ticket in self.ids)
+        self.answered = Counter(self.digests[each] for each in self.ids if each in self.labels)
 
     def _checked(self, id: Any) -> int:
         if not isinstance(id, int) or not 0 <= id < self.pool_size:

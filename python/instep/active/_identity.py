@@ -34,21 +34,24 @@ class _ContentPickler(pickle.Pickler):
         return f"{value.dtype} {tuple(value.shape)} {hashlib.sha256(data).hexdigest()}"
 
 
-def _digest(pool: Any, id: int) -> str | None:
-    """None for a sample that cannot be loaded or pickled; a person may still label or skip it."""
+def load(pool: Any, id: int) -> tuple[Any, str | None]:
+    """A sample and its digest, within `rng.kept()`.
+
+    Both are None if it cannot be loaded or pickled; a person may still label or skip it.
+    """
     digest = hashlib.sha256()
     pickler = _ContentPickler(SimpleNamespace(write=digest.update), protocol=4)
     pickler.fast = True  # Or equal parts would pickle in another way when they are one object.
     rng.seed_all(0)  # A random transform then does the same at every place in the pool.
     with contextlib.suppress(Exception), torch.no_grad():
-        pickler.dump(pool[id])
-        return digest.hexdigest()[:16]
-    return None
+        pickler.dump(sample := pool[id])
+        return sample, digest.hexdigest()[:16]
+    return None, None
 
 
 def digests(pool: Any, ids: Iterable[int]) -> list[str | None]:
     with rng.kept():
-        return [_digest(pool, id) for id in ids]
+        return [load(pool, id)[1] for id in ids]
 
 
 def search(pool: Any, sought: Mapping[str, str], among: Iterator[int]) -> dict[str, int]:
@@ -59,6 +62,6 @@ def search(pool: Any, sought: Mapping[str, str], among: Iterator[int]) -> dict[s
     found: dict[str, int] = {}
     with rng.kept():
         while len(found) < len(sought) and (id := next(among, None)) is not None:
-            if keys := waiting.get(_digest(pool, id)):
+            if keys := waiting.get(load(pool, id)[1]):
                 found[keys.pop()] = id
     return found

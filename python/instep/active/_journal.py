@@ -12,7 +12,7 @@ from instep._support.errors import Error
 from instep.active._history import History
 
 FORMAT = "instep active-learning journal"
-VERSION = 2
+VERSION = 3
 
 _NAME = "journal.jsonl"
 _HEADER_START = json.dumps({"format": FORMAT}).encode()[:-1]
@@ -21,11 +21,12 @@ _LINE_ENDS = (b"\n", b"\r")
 _BYTES_SHOWN = 40
 
 
-def read_labels(journal: str | os.PathLike[str]) -> dict[int, Any]:
+def read_labels(journal: str | os.PathLike[str], *, part: str = "all") -> dict[int, Any]:
     """Reads the labels of a run, also while its job goes on. Local.
 
     Args:
         journal: The folder that the run's `Loop` was given.
+        part: "all", "training" or "validation".
 
     Returns:
         `{id: label}` in order of id, with None for a skipped sample. Ids and class indices are
@@ -36,9 +37,13 @@ def read_labels(journal: str | os.PathLike[str]) -> dict[int, Any]:
         OSError: There is no journal, or it cannot be read.
     """
     path = checks.folder("journal", journal) / _NAME
+    checks.choice("part", part, ("all", "training", "validation"))
     with path.open("rb") as file:
-        history = _replay(path, file).history
-    return dict(sorted(history.answers().items())) if history else {}
+        history = _replay(path, file).history or History(VERSION, 0)
+    held, answers = set(history.held_ids()), sorted(history.answers().items())
+    return {
+        id: x for id, x in answers if part in ("all", "validation" if id in held else "training")
+    }
 
 
 class Journal:

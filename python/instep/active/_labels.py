@@ -12,23 +12,34 @@ import torch
 
 from instep._support import limits
 
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_FEWEST_IN_RUNS = 256
+
 
 class Erased:
     """Stands, as the class itself, for a label that was taken back."""
 
 
 def renumbered(label: Any, old: list[str], places: Mapping[str, int]) -> Any:
-    """A class's index, or a tensor with a value for each class, after the list has changed."""
-    is_index = type(label) is int and 0 <= label < len(old)
-    if is_index:
-        values = {old[label]: 1}
+    """A class's index, a mask of those, or a value for each class, after the list has changed."""
+    is_index, is_mask = type(label) is int and 0 <= label < len(old), _is_mask(label, len(old))
+    if is_index or is_mask:
+        values = {old[index]: 1 for index in ([label] if is_index else label.unique().tolist())}
     elif old and isinstance(label, torch.Tensor) and label.shape == (len(old),):
         values = {name: value for name, value in zip(old, label.tolist(), strict=True) if value}
     else:
         return label
     if gone := [name for name in values if name not in places]:
         raise ValueError(f"samples have the class {gone[0]!r}, which classes lacks")
+    if is_mask:
+        return label.new_tensor([places.get(name, 0) for name in old])[label.long()]
     return places[old[label]] if is_index else label.new_tensor([values.get(n, 0) for n in places])
+
+
+def _is_mask(label: Any, classes: int) -> bool:
+    if not isinstance(label, torch.Tensor) or label.ndim < 2 or label.dtype not in _INTEGERS:
+        return False
+    return bool(label.numel()) and 0 <= int(label.min()) <= int(label.max()) < classes
 
 
 def encode(sample: int, label: Any) -> Any:
@@ -59,7 +70,8 @@ def _encode(value: Any, depth: int, name: str) -> Any:
         if value.ndim == 0 and not value.is_floating_point():
             return value.item()
         dtype = str(value.dtype).removeprefix("torch.")
-        return {"tensor": _items(value, name), "dtype": dtype, "shape": list(value.shape)}
+        content = _runs(value, name) or {"tensor": _items(value, name)}
+        return {**content, "dtype": dtype, "shape": list(value.shape)}
     if numpy and isinstance(value, numpy.ndarray | numpy.generic):
         if value.dtype.kind not in "biufU" or value.dtype.char == "g":
             raise TypeError(f"it holds NumPy's {value.dtype}")
@@ -76,6 +88,15 @@ def _encode(value: Any, depth: int, name: str) -> Any:
     if isinstance(value, Mapping):
         return {"dict": [[_encode(x, depth + 1, name) for x in pair] for pair in value.items()]}
     raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _runs(tensor: torch.Tensor, name: str) -> dict[str, Any] | None:
+    """A mask as values and how often each repeats, which takes a hundredth of the text."""
+    if tensor.numel() < _FEWEST_IN_RUNS or tensor.dtype not in (*_INTEGERS, torch.bool):
+        return None
+    limits.JOURNAL_LINE.check(tensor.numel() * tensor.element_size(), name)
+    values, counts = tensor.cpu().flatten().unique_consecutive(return_counts=True)
+    return {"runs": [values.tolist(), counts.tolist()]} if 4 * len(values) < counts.sum() else None
 
 
 def _items(array: Any, name: str) -> Any:
@@ -95,6 +116,10 @@ def decode(value: Any) -> Any:
             return dict(decode(pairs))
         case {"tensor": items, "dtype": dtype, "shape": shape}:
             return torch.tensor(items, dtype=getattr(torch, dtype), device="cpu").reshape(shape)
+        case {"runs": [items, counts], "dtype": dtype, "shape": shape}:
+            values = torch.tensor(items, dtype=getattr(torch, dtype), device="cpu")
+            limits.JOURNAL_LINE.check(sum(map(abs, counts)) * values.element_size(), "its tensor")
+            return values.repeat_interleave(torch.tensor(counts, device="cpu")).reshape(shape)
         case {"array": items, "dtype": dtype, "shape": shape}:
             import numpy
 

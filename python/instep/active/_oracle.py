@@ -9,7 +9,7 @@ from instep.active import _labels, _tasks
 from instep.active._history import History
 from instep.active._journal import Journal
 from instep.active._labels import Erased
-from instep.active._people import Answer, PersonOracle, Query, say, some
+from instep.active._people import Answer, PersonOracle, Query, now, pause, say, some
 
 Oracle = Callable[[list[int]], Iterable[tuple[int, Any]] | Mapping[int, Any]]
 
@@ -60,7 +60,8 @@ def _ask_person(
 
 def _news(answer: Answer, query: Query, history: History) -> dict[str, Any] | None:
     """Only changed words count, so that a correction in the journal itself holds."""
-    ticket, source, words, label = answer
+    ticket, source, words, label, by, at = answer
+    signature = {**({"by": by} if by else {}), "at": at or now()}
     id, said = history.ids.get(ticket), history.said.get(ticket, {})
     has_label = ticket in history.labels
     is_awaited = ticket in query.wanted and not has_label
@@ -70,14 +71,14 @@ def _news(answer: Answer, query: Query, history: History) -> dict[str, Any] | No
         if not (has_label and said.get(source)):
             return None
         say(f"the label of sample {id} is taken back")
-        return {"id": id, "erased": True, "said": [source, ""]}
+        return {"id": id, "erased": True, "said": [source, ""], **signature}
     label = _tasks.checked_label(query.task, id, label)
     # Format version 1 kept no words. If it has replaced this very label, that was said later.
     if not said and any(_labels.same(id, label, x) for x in history.overruled.get(ticket, ())):
         label = history.labels.get(ticket, label)
     if has_label and not _labels.same(id, label, history.labels[ticket]):
         say(f"the label of sample {id} is corrected")
-    return {"id": id, "label": _labels.encode(id, label), "said": [source, words]}
+    return {"id": id, "label": _labels.encode(id, label), "said": [source, words], **signature}
 
 
 def _ask_function(oracle: Oracle, ids: list[int], journal: Journal, task: str) -> None:
@@ -95,6 +96,7 @@ def _ask_function(oracle: Oracle, ids: list[int], journal: Journal, task: str) -
         for answer in answers:
             id, label = _checked(answer, asked, task)
             journal.append([{"id": id, "label": label}])
+            pause(0)
 
 
 def _record_at_once(answers: Collection[Any], asked: set[int], journal: Journal, task: str) -> None:

@@ -3,8 +3,11 @@
 import abc
 import contextlib
 import sys
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from instep._support import checks
@@ -14,6 +17,7 @@ from instep.active._tasks import Guess
 
 _IDS_SHOWN = 10
 _PROBLEMS_SHOWN = 20
+_SECONDS_BETWEEN_CHECKS = 0.1
 
 
 @dataclass
@@ -34,10 +38,14 @@ class Answer(NamedTuple):
     words: str
     """They change whenever the person changes the answer."""
     label: Any
+    by: str | None = None
+    at: str | None = None
+    """Who gave it and when, where the source knows."""
 
 
 class PersonOracle(abc.ABC):
     classes: list[str] | None
+    _guesses: bool
 
     def __call__(self, ids: Iterable[int]) -> Iterator[tuple[int, Any]]:
         """Asks for the labels of the samples `ids`, or finds where they were asked for before.
@@ -48,6 +56,14 @@ class PersonOracle(abc.ABC):
         """
         wanted = {str(id): id for id in (checks.integer("an id", id) for id in ids)}
         return _changes(self._follow(Query(wanted)), wanted) if wanted else iter(())
+
+    def _accept(self, task: str) -> None:
+        """Raises if people could not give this task's labels here."""
+        if self.classes and task == "regression":
+            raise ValueError('the labels of a "regression" are numbers; give the oracle no classes')
+
+    def _show_curve(self, curve: Mapping[str, list[tuple[int, float]]]) -> None:  # noqa: B027
+        """For an oracle that has a place for it."""
 
     @abc.abstractmethod
     def _follow(self, query: Query) -> Iterator[list[Answer]]:
@@ -60,12 +76,44 @@ class PersonOracle(abc.ABC):
 def _changes(looks: Iterator[list[Answer]], wanted: dict[str, int]) -> Iterator[tuple[int, Any]]:
     given: dict[int, Any] = {}
     for answers in looks:
-        for ticket, _, _, label in answers:
+        for ticket, _, _, label, *_ in answers:
             if (id := wanted.get(ticket)) is None or label is Erased:
                 continue
             if id not in given or not _labels.same(id, given[id], label):
                 given[id] = label
                 yield id, label
+
+
+class _Interrupted(BaseException):
+    """Waiting is in vain. No Exception, so that it passes through a user's oracle."""
+
+
+_is_in_vain: ContextVar[Callable[[], bool]] = ContextVar("is_in_vain", default=lambda: False)
+
+
+@contextlib.contextmanager
+def interrupted_by(is_in_vain: Callable[[], bool]) -> Iterator[None]:
+    """Lets `pause` end the block, also where the user's function calls one of instep's oracles."""
+    token = _is_in_vain.set(is_in_vain)
+    try:
+        with contextlib.suppress(_Interrupted):
+            yield
+    finally:
+        _is_in_vain.reset(token)
+
+
+def pause(seconds: float) -> None:
+    """Sleeps, unless a rank is lost."""
+    end = time.monotonic() + seconds
+    while not _is_in_vain.get()():
+        if (left := end - time.monotonic()) <= 0:
+            return
+        time.sleep(min(left, _SECONDS_BETWEEN_CHECKS))
+    raise _Interrupted
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 def some(ids: Sequence[int]) -> str:

@@ -11,11 +11,16 @@ from instep.active._people import say, some
 
 
 def resume(
-    journal: Journal, pool: Any, classes: list[str] | None, initial: Mapping[int, Any], task: str
+    journal: Journal,
+    pool: Any,
+    classes: list[str] | None,
+    initial: Mapping[int, Any],
+    task: str,
+    same_ids: bool | None,
 ) -> None:
     """`initial` holds encoded labels."""
     history = journal.history
-    journal.append(_new_classes(journal, classes) + _new_pool(journal, pool))
+    journal.append(_new_classes(journal, classes) + _new_pool(journal, pool, same_ids))
     if initial and not history.queries:
         digests = _identity.digests(pool, initial)
         # One line, so that a kill leaves all of them or none.
@@ -49,24 +54,39 @@ def _new_classes(journal: Journal, classes: list[str] | None) -> list[dict[str, 
     return [{"classes": classes}]
 
 
-def _new_pool(journal: Journal, pool: Any) -> list[dict[str, Any]]:
+def _new_pool(journal: Journal, pool: Any, same_ids: bool | None) -> list[dict[str, Any]]:
     history, size = journal.history, len(pool)
     inside = {ticket: id for ticket, id in history.ids.items() if id < size}
     now = dict(zip(inside, _identity.digests(pool, inside.values()), strict=True))
     places = _locate(history, pool, now)
-    if size < history.pool_size and history.ids and not places:
+    lost = [ticket for ticket in history.ids if ticket not in places]
+    has_moved = any(history.ids.get(ticket, id) != id for ticket, id in places.items())
+    taken = set(places.values())
+    # An id says which sample it is only while nothing suggests that the pool has been rearranged.
+    staying = [
+        ticket
+        for ticket in lost
+        if ticket in inside and inside[ticket] not in taken and not has_moved
+        if same_ids or (history.digests[ticket] is None and size == history.pool_size)
+    ]
+    aside = sorted(set(lost) - set(staying))
+    ids = some(sorted(history.ids[ticket] for ticket in aside))
+    are_withdrawn = bool(places) and history.pool_size - size >= len(aside)
+    if same_ids is not False and len(aside) > len(places) + len(staying) and not are_withdrawn:
         raise ValueError(
             f"{journal.path} is the journal of a pool of {history.pool_size} samples, but this "
-            f"pool has {size}, and none that it knows; pass that pool, or another folder"
+            f"pool has {size}, and its samples {ids} are found nowhere in it. If only their "
+            "content has changed, as with a new transform, pass same_ids=True with the pool in its "
+            "old order. If they are gone, same_ids=False sets their labels aside"
         )
-    lost = [ticket for ticket in history.ids if ticket not in places]
-    taken = set(places.values())
-    staying = {each: inside[each] for each in lost if each in inside and inside[each] not in taken}
-    _warn_of_lost(history, lost, staying)
-    moved: dict[str, int | None] = {ticket: None for ticket in lost if ticket not in staying}
+    if aside:
+        warn(
+            f"samples {ids} of the journal are found nowhere in the pool. Their labels are set "
+            "aside until they return"
+        )
+    moved: dict[str, int | None] = dict.fromkeys(aside)
     moved.update((ticket, id) for ticket, id in places.items() if id != history.ids.get(ticket))
-    # If none is found, the transform has changed, and they are known by what they are now.
-    digests = {} if places else {t: now[t] for t in staying if now[t] != history.digests[t]}
+    digests = {t: now[t] for t in staying if now[t] not in (None, history.digests[t])}
     record = {"version": VERSION, "pool_size": size, "moved": moved, "digests": digests}
     is_same = (history.version, history.pool_size) == (VERSION, size) and not moved and not digests
     return [] if is_same else [record]
@@ -83,16 +103,3 @@ def _locate(history: History, pool: Any, now: Mapping[str, str | None]) -> dict[
         taken = set(places.values())
         places |= _identity.search(pool, sought, (id for id in range(len(pool)) if id not in taken))
     return places
-
-
-def _warn_of_lost(history: History, lost: list[str], staying: Mapping[str, int]) -> None:
-    if kept := sorted(id for ticket, id in staying.items() if history.digests[ticket]):
-        warn(
-            f"samples {some(kept)} of the journal are found nowhere in the pool. Their labels stay "
-            "with those ids, which is right only if the samples were altered and not moved"
-        )
-    if aside := sorted(history.ids[ticket] for ticket in lost if ticket not in staying):
-        warn(
-            f"samples {some(aside)} of the journal are found nowhere in the pool, and their ids "
-            "are gone or taken. Their labels are set aside until they return"
-        )

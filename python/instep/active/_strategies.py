@@ -1,12 +1,13 @@
 """Chooses the samples to label next. Scores and embeddings stay on the rank that made them."""
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from instep import _core
 from instep._comm.communicator import Communicator
@@ -15,11 +16,13 @@ from instep._ops.top_k import select_top
 from instep._predict.predict import predict_share, share_of
 from instep._support import checks, rng
 from instep._support.warn import warn
-from instep.active import _tasks
+from instep.active import _copies, _herding, _outputs, _tasks
 
 Strategy = str | Callable[[Any], Any]
 
-NAMES = ("random", "least_confidence", "margin", "entropy", "bald", "variance", "coreset", "badge")
+_NEED_EMBEDDINGS = ("coreset", "badge", "herding")
+
+NAMES = ("random", "least_confidence", "margin", "entropy", "bald", "variance", *_NEED_EMBEDDINGS)
 BATCH_SIZE = 256
 
 
@@ -43,6 +46,8 @@ class Selection:
     task: str
     candidates: Tensor
     labelled: list[int]
+    answered: Mapping[Any, int]
+    """On rank 0, how many answered samples have each digest."""
     count: int
     seed: int
     round: int
@@ -75,21 +80,29 @@ class Selection:
             with self.comm.agree(self.name):
                 size = checks.integer("batch_size", options.get("batch_size", BATCH_SIZE), 1)
                 rows = _Rows(share_of(ids, self.comm.rank, self.comm.size, size), convert)
-            self._predict(predict_fn, ids, rows.add, options)
+            self._predict(predict_fn, ids, rows.add, options, strategy)
             return rows
 
         if strategy == "coreset":
-            labelled = self.candidates.new_tensor(self.labelled)
-            return self._coreset(
-                rows_of(self.candidates, _embeddings), rows_of(labelled, _embeddings)
-            )
+            labelled, convert = self.candidates.new_tensor(self.labelled), _outputs.embeddings
+            return self._coreset(rows_of(self.candidates, convert), rows_of(labelled, convert))
         if strategy == "badge":
             factors = _GradientFactors()
             return self._badge(rows_of(self.candidates, factors), factors)
         if callable(strategy):
-            return self._highest(rows_of(self.candidates, _own_scores(strategy)), "")[1].tolist()
+            rows = rows_of(self.candidates, _own_scores(strategy))
+            self._check([rows], Tensor.isnan, "the score of sample {} is NaN")
+            return self._highest(rows)
         scorer = _Uncertainty(self.task, strategy)
-        return self._most_uncertain(rows_of(self.candidates, scorer), scorer)
+        rows = rows_of(self.candidates, scorer)
+        are_telling = self._are_scores_telling(rows, scorer)
+        if strategy == "herding":
+            return self._by_herding(
+                rows, are_telling, lambda ids: rows_of(ids, _outputs.embeddings)
+            )
+        if not are_telling and self.comm.rank == 0:
+            warn("the model is equally uncertain of all samples, so this query is a random draw")
+        return self._highest(rows) if are_telling else self.at_random()
 
     def guesses(
         self, ids: list[int], classes: list[str] | None, predict_fn: Any, options: dict[str, Any]
@@ -98,49 +111,104 @@ class Selection:
         found: list[Any] = []
 
         def add(ids: Tensor, output: Any) -> None:
-            values = _first(output)
-            if not (
-                isinstance(values, Tensor) and values.numel() and values.shape[:1] == ids.shape
-            ):
+            try:
+                parts = list(_outputs.logits(output, len(ids)))
+            except (TypeError, ValueError):
                 found.extend([None] * len(ids))
                 return
-            passes = values.reshape(len(ids), values.shape[1] if self.has_passes else 1, -1)
-            found.extend(_tasks.guesses(self.task, passes, classes, self.are_probabilities))
+            for part in parts:
+                passes = part if self.has_passes else part[:, None]
+                found.extend(_tasks.guesses(self.task, passes, classes, self.are_probabilities))
 
         with rng.kept():  # The script's own draws do not depend on who labels.
             quiet = {**options, "progress": False}
-            self._predict(predict_fn, self.candidates.new_tensor(ids), add, quiet)
+            self._predict(predict_fn, self.candidates.new_tensor(ids), add, quiet, "margin")
         return list(itertools.chain(*(self.comm.gather(self.name, found) or ())))
 
     def _predict(
-        self, fn: Any, ids: Tensor, consume: Callable[[Tensor, Any], None], options: dict[str, Any]
+        self,
+        fn: Any,
+        ids: Tensor,
+        consume: Callable[[Tensor, Any], None],
+        options: dict[str, Any],
+        strategy: Strategy,
     ) -> None:
-        arguments = {"batch_size": BATCH_SIZE, **options}
-        predict_share(self.comm, self.name, fn, self.pool, ids, consume, **arguments)
+        def run(batch: Any) -> Any:
+            output = _outputs.called(fn, batch)
+            if callable(strategy):
+                return output
+            return _outputs.plain(output, batch, self.task, embeds=strategy in _NEED_EMBEDDINGS)
 
-    def _most_uncertain(self, rows: "_Rows", scorer: "_Uncertainty") -> list[int]:
-        self.has_passes = scorer.measure in ("bald", "variance")
-        self._vote_on_probabilities(scorer.are_probabilities, "they are scored as such")
+        arguments = {"batch_size": BATCH_SIZE, **options}
+        if arguments.get("model") is None and isinstance(fn, nn.Module):
+            arguments["model"] = fn
+        predict_share(self.comm, self.name, run, self.pool, ids, consume, **arguments)
+
+    def _are_scores_telling(self, rows: "_Rows", scorer: "_Uncertainty") -> bool:
+        """Leaves each row with its score."""
+        self.has_passes = scorer.has_passes
+        self._vote_on_probabilities(scorer.are_probabilities)
         if len(rows.ids):
             rows.values = rows.values[:, [int(self.are_probabilities)]]
-        scores, ids = self._highest(rows, ": its logits hold NaN or inf")
-        if self.has_passes and scores[0] == 0 and self.comm.rank == 0:
-            warn(
-                f"all passes gave the same outputs, so {scorer.measure} picks the lowest ids. Is "
-                "dropout off? query(..., eval=False) leaves the model's mode as it is"
+        self._check(
+            [rows], Tensor.isnan, "the score of sample {} is NaN: its logits hold NaN or inf"
+        )
+        ends = {float(each) for each in rows.values.aminmax()} if len(rows.ids) else set()
+        found = self.comm.all_gather(self.name, (scorer.do_passes_differ, ends))
+        if self.has_passes and not any(differ for differ, _ in found):
+            raise ValueError(
+                f"all passes gave the same outputs, so {scorer.measure} cannot choose. Is dropout "
+                "off? query(..., eval=False) leaves the model's mode as it is"
             )
-        return ids.tolist()
+        scores = set().union(*(ends for _, ends in found))
+        return len(scores) > 1 or len(self.candidates) <= self.count
 
-    def _vote_on_probabilities(self, are_here: bool, consequence: str) -> None:
+    def _vote_on_probabilities(self, are_here: bool) -> None:
         with self.comm.agree(self.name) as dissent:
             dissent.flag = not are_here
         self.are_probabilities = not dissent.flag
         if self.are_probabilities and self.comm.rank == 0:
-            warn(f"all outputs of predict_fn look like probabilities, not logits; {consequence}")
+            warn("all outputs of predict_fn look like probabilities, and are scored as such")
 
-    def _highest(self, rows: "_Rows", cause_of_nan: str) -> tuple[Tensor, Tensor]:
-        self._check([rows], Tensor.isnan, "the score of sample {} is NaN" + cause_of_nan)
-        return select_top(self.comm, self.name, rows.values.flatten(), rows.ids, self.count)
+    def _highest(self, rows: "_Rows") -> list[int]:
+        """Rank 0 looks at the best samples, and at more of them while it finds copies."""
+        references = replace(self, count=_copies.REFERENCES).at_random()
+        distinct, seen, result = None, 0, None
+        while result is None:
+            most = max(2 * self.count, 4 * seen)
+            ids = select_top(self.comm, self.name, rows.values.flatten(), rows.ids, most)[1]
+            with self.comm.agree(self.name):
+                if self.comm.rank == 0:
+                    distinct = distinct or _copies.Distinct(
+                        self.pool, self.count, references, self.answered
+                    )
+                    if distinct.offer(ids[seen:].tolist()) or len(ids) < most:
+                        result = distinct.ids()
+            seen, result = most, self.comm.broadcast(self.name, result)
+        return result
+
+    def _by_herding(
+        self, scores: "_Rows", are_telling: bool, embed: Callable[[Tensor], "_Rows"]
+    ) -> list[int]:
+        """Only a draw of the most uncertain samples is embedded, and rank 0 compares those."""
+        parts, band = math.ceil(self.count / _herding.PICKS), self.candidates
+        own = scores.values.flatten()
+        if are_telling and self.labelled:  # Before any label, typical samples come first.
+            band = select_top(self.comm, self.name, own, scores.ids, parts * _herding.UNCERTAIN)[1]
+        # Not the round's own draw, which has chosen the candidates.
+        draw = replace(self, candidates=band, count=parts * _herding.COMPARED, seed=self.seed ^ 1)
+        ids = band.new_tensor(draw.at_random())
+        rows, centres = embed(ids), embed(band.new_tensor(self.labelled))
+        self._check([rows, centres], _is_not_finite, "the embedding of sample {} holds NaN or inf")
+        is_drawn = torch.isin(scores.ids, ids)
+        shares = rows.values, centres.values, scores.ids[is_drawn], own[is_drawn].double()
+        gathered, picks = self.comm.gather(self.name, shares), None
+        with self.comm.agree(self.name):
+            if gathered:
+                points, labelled, scored, weights = map(torch.cat, zip(*gathered, strict=True))
+                weights = weights[torch.searchsorted(scored, ids)] + (not are_telling)
+                picks = ids[_herding.pick(points, weights, labelled, self.count)].tolist()
+        return list(self.comm.broadcast(self.name, picks))
 
     def _coreset(self, rows: "_Rows", centres: "_Rows") -> list[int]:
         self._check([rows, centres], _is_not_finite, "the embedding of sample {} holds NaN or inf")
@@ -150,9 +218,14 @@ class Selection:
 
     def _badge(self, rows: "_Rows", factors: "_GradientFactors") -> list[int]:
         complaint = "the logits or the embedding of sample {} hold NaN or inf"
-        self._check([rows], _is_not_finite, complaint)
-        self._vote_on_probabilities(factors.are_probabilities, "badge needs their logarithms")
+        self._vote_on_probabilities(factors.are_probabilities)
         classes = _one_of(self.comm.all_gather(self.name, factors.classes), "logits")
+        with self.comm.agree(self.name):
+            for part in rows.values[:, :classes].split(BATCH_SIZE) if len(rows.ids) else ():
+                logits = _tasks.as_logits(part.double(), from_probabilities=self.are_probabilities)
+                _core.logit_gradients(logits, gradients := part.new_empty(part.shape))
+                part.copy_(gradients)
+        self._check([rows], _is_not_finite, complaint)
         draws = self.seed, self.round
         return _core.pick_badge(
             self.comm.core, rows.ids, rows.values, classes, self.count, *draws, f"{self.name}()"
@@ -213,7 +286,7 @@ def _one_of(widths: list[set[int]], what: str) -> int:
 
 def _own_scores(strategy: Callable[[Any], Any]) -> Callable[[Any, int], Tensor]:
     def score(output: Any, count: int) -> Tensor:
-        scores = _batch(strategy(output), count, "the strategy's scores", torch.float64)
+        scores = _outputs.tensor(strategy(output), count, "the strategy's scores", torch.float64)
         if scores.numel() != count:
             raise ValueError(
                 f"the strategy must return one score for each sample, but returned shape "
@@ -227,14 +300,21 @@ def _own_scores(strategy: Callable[[Any], Any]) -> Callable[[Any, int], Tensor]:
 class _Uncertainty:
     """Scores outputs as logits and, as long as all might be that, also as probabilities."""
 
-    def __init__(self, task: str, measure: str) -> None:
-        self._task, self.measure = task, measure
+    def __init__(self, task: str, strategy: str) -> None:
+        self._task, self._strategy = task, strategy
+        self.measure = measure = "margin" if strategy == "herding" else strategy
+        self.has_passes, self.do_passes_differ = measure in ("bald", "variance"), False
         self.are_probabilities = measure != "variance"
 
     def __call__(self, output: Any, count: int) -> Tensor:
-        values = _by_position(output, count, self._task, self.measure)
+        return torch.cat([self._scores(part) for part in _outputs.logits(output, count)])
+
+    def _scores(self, output: Tensor) -> Tensor:
+        values = _tasks.by_position(self._task, self._strategy, output)
         self.are_probabilities = self.are_probabilities and _tasks.are_probabilities(values)
-        scores = torch.zeros(2, count, dtype=torch.float64, device="cpu")
+        if self.has_passes and not self.do_passes_differ:  # Rounding is no difference.
+            self.do_passes_differ = not torch.allclose(values, values[:, :, :1], 1e-6, 0)
+        scores = torch.zeros(2, len(values), dtype=torch.float64, device="cpu")
         if self.measure == "variance":
             _core.score_uncertainty(self.measure, values.contiguous(), scores[0])
             return scores.T
@@ -245,53 +325,16 @@ class _Uncertainty:
 
 
 class _GradientFactors:
-    """Makes badge's rows: the gradient by the logits, and then the embedding."""
+    """Makes badge's rows: the logits, which become their gradient, and then the embedding."""
 
     def __init__(self) -> None:
         self.classes: set[int] = set()
         self.are_probabilities = True
 
     def __call__(self, output: Any, count: int) -> Tensor:
-        embeddings = _embeddings(output, count)
-        logits = _by_position(output, count, "classification", "badge").reshape(count, -1)
+        embeddings = _outputs.embeddings(output, count)
+        given = _outputs.tensor(output[0], count, "predict_fn's logits", torch.float32)
+        logits = _tasks.by_position("classification", "badge", torch.atleast_1d(given))[:, 0, 0]
         self.are_probabilities = self.are_probabilities and _tasks.are_probabilities(logits)
-        gradients = torch.empty_like(logits, dtype=torch.float32)
-        _core.logit_gradients(logits, gradients)
         self.classes.add(logits.shape[1])
-        return torch.cat([gradients, embeddings], dim=1)
-
-
-def _first(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple) and output else output
-
-
-def _by_position(output: Any, count: int, task: str, strategy: str) -> Tensor:
-    logits = _batch(_first(output), count, "predict_fn's logits", torch.float64)
-    return _tasks.by_position(task, strategy, torch.atleast_1d(logits))
-
-
-def _embeddings(output: Any, count: int) -> Tensor:
-    if not isinstance(output, tuple) or len(output) != 2:
-        raise TypeError(
-            "coreset and badge need predict_fn to return the tuple (logits, embeddings), not a "
-            + (f"tuple of {len(output)}" if isinstance(output, tuple) else type(output).__name__)
-        )
-    embeddings = _batch(output[1], count, "predict_fn's embeddings", torch.float32)
-    if embeddings.numel() == 0:
-        raise ValueError(f"predict_fn's embeddings are empty: {list(embeddings.shape)}")
-    return embeddings.view(count, -1)
-
-
-def _batch(value: Any, count: int, what: str, dtype: torch.dtype) -> Tensor:
-    """`value` as a contiguous CPU tensor, which must have `count` rows."""
-    try:
-        if isinstance(value, list) and value and isinstance(value[0], Tensor):
-            value = torch.stack(value)
-        tensor = value if isinstance(value, Tensor) else torch.as_tensor(value, dtype=dtype)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{what} must be a tensor, not {type(value).__name__}") from error
-    if tensor.is_complex():
-        raise TypeError(f"{what} must be real, not {tensor.dtype}")
-    if tensor.shape[:1] != (count,) and not (count == 1 and tensor.ndim == 0):
-        raise ValueError(f"{what} have shape {list(tensor.shape)} for a batch of {count} samples")
-    return tensor.detach().cpu().to(dtype).resolve_neg().contiguous()
+        return torch.cat([logits, embeddings], dim=1)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from instep._support import limits
+from instep.active import _labels
 
 NAMES = ("classification", "regression", "multilabel", "segmentation")
 
 Guess = dict[str, Any]
-"""The model's "label" as a person would give it, and for one class its "confidence"."""
+"""The model's "label" as a person would give it, and for one class its "confidence"; or a "mask"
+of indices into "classes"."""
 
 
 def multi_hot(indices: list[int], classes: int) -> Tensor:
@@ -99,8 +101,13 @@ def as_logits(values: Tensor, *, from_probabilities: bool) -> Tensor:
 def guesses(
     task: str, output: Tensor, classes: list[str] | None, is_probability: bool
 ) -> list[Any]:
-    """A Guess or None for each sample. `output` is of shape (samples, passes, values)."""
-    output, width = output.double(), output.shape[2]
+    """A Guess or None for each sample. `output` is of shape (samples, passes, ...)."""
+    if task == "segmentation" and classes and output.ndim == 5:
+        return [_mask(passes, classes, is_probability) for passes in output]
+    if not output.numel():
+        return [None] * len(output)
+    output = output.reshape(*output.shape[:2], -1)
+    width = output.shape[2]
     if task == "regression" and width == 1:
         means = output.mean((1, 2)).tolist()
         return [{"label": mean} if math.isfinite(mean) else None for mean in means]
@@ -116,3 +123,14 @@ def guesses(
     return [
         {"label": classes[row.index(max(row))], "confidence": round(max(row), 3)} for row in rows
     ]
+
+
+def _mask(passes: Tensor, classes: list[str], is_probability: bool) -> Guess | None:
+    """`passes` is of shape (passes, classes, height, width)."""
+    values = as_logits(passes.movedim(1, -1), from_probabilities=is_probability)
+    if values.shape[-1] != len(classes):
+        return None
+    return {
+        "mask": _labels.encode(0, values.softmax(-1).mean(0).argmax(-1).int()),
+        "classes": classes,
+    }

@@ -10,6 +10,9 @@ from typing import Any
 _LONGEST_WORD = 100
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060\u202a\u202c]+")
 _MARKED_AS_TEXT = re.compile(r"""="(.*)"|'(.*)'""")
+_LONGEST_CELL = 32_000  # Excel's limit, less a little.
+_NOT_FOR_A_FILE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffd]")
+_LOST_LETTERS = re.compile(r"(?<![\w?])\?\?|^\?|\?[A-Za-z]+\b(?!=)")  # But no URL's query.
 _DASH = re.compile("[\u2010-\u2014\u2212]")
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d{0,30})?|[.,]\d{1,30})(e[+-]?\d{1,2})?")
 _SIMPLE_NUMBER = re.compile(r"-?\d{1,15}(\.(?:\d?|\d{3,20})[1-9])?")  # The same in any country.
@@ -47,6 +50,26 @@ def as_text(value: Any) -> Any:
     text = "" if value is None else str(value)
     is_converted = _CONVERTED_BY_SPREADSHEETS.fullmatch(text.strip()[:_LONGEST_WORD])
     return f"'{text}" if is_converted else text
+
+
+def fitted(text: str) -> str:
+    """As much of a text as a cell can hold."""
+    return _NOT_FOR_A_FILE.sub("\N{OPEN BOX}", text[:_LONGEST_CELL])
+
+
+def is_garbled(cell: str, encoding: str, *, is_free: bool) -> bool:
+    """Whether saving in `encoding` may have changed the cell.
+
+    One code page reads as another, and turns what it lacks into question marks. A class's name
+    proves itself, but nothing proves `is_free` text.
+    """
+    if "\N{REPLACEMENT CHARACTER}" in cell:
+        return True
+    if not is_free or encoding.startswith(("utf-8-sig", "utf-16", "utf-32")):
+        return False
+    if cell.isascii():
+        return bool(_LOST_LETTERS.search(cell)) and not _MARKED_AS_TEXT.fullmatch(cell)
+    return encoding != "utf-8"
 
 
 def visible(cell: str) -> str:

@@ -1,5 +1,6 @@
 """An oracle for a person with a browser or a spreadsheet."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -10,7 +11,7 @@ from typing import Any
 
 from instep._support import checks, files, limits
 from instep.active._labelling import sheet_folder
-from instep.active._labelling.cells import as_text, folded
+from instep.active._labelling.cells import as_text, fitted, folded, tidy
 from instep.active._labelling.sheet import encoded
 from instep.active._labelling.sheet_folder import Folder, Record
 from instep.active._labelling.shown import is_image, parts_shown
@@ -41,7 +42,8 @@ class CsvOracle(PersonOracle):
             reported with the row.
         skip: The word that skips a sample, and gives the label None.
         show: `show(id)` returns what the person must see: an image (tensor, array, PIL image or
-            path), a text, or a list of those. It is stored in `folder`.
+            path), a `Scan`, a text, or a list of those. It is stored in `folder`.
+        guesses: If False, nobody sees the model's guess.
 
     Attributes:
         folder: As given, made absolute.
@@ -53,24 +55,30 @@ class CsvOracle(PersonOracle):
         OSError: When it is asked, a file cannot be written.
 
     Notes:
-        - An image is `(height, width)`, with 1, 3 or 4 channels before or after. `uint8` is shown
-          as it is, values from 0 to 1 as black to white, and others stretched. Images go to
-          `samples/`.
+        - An image is `(height, width)`, with up to 4 channels before or after. Three are colours,
+          and a fourth is opacity only if it looks so. `uint8` is shown as it is, values from 0 to 1
+          as black to white; others, and masks, are stretched. Values that 8 bits cannot hold, and
+          channels that are no colours, open in the viewer of a `Scan`.
+        - The copies in `samples/` and `scans/` have no metadata, and no wider permissions than the
+          files that `show` named.
         - A text of `describe` that a spreadsheet would take for a formula, number or date gets a
           leading `'`. The page shows those columns if there is no `show`. It writes sheets in
           UTF-8, and learns the complaints of `parse` from the job.
         - For "multilabel", type `cat; dog` or `(none)`. A class named as `skip` takes precedence.
           Type `[1.1]` for a class that a spreadsheet would confuse with another, such as `1.10`.
-        - A sheet may be in UTF-8, UTF-16, UTF-32 or Windows-1252, with commas, semicolons, tabs or
-          `|`. It may have a title, and blank, repeated, extra or reordered rows and columns.
+        - A sheet may be in UTF-8, UTF-16 or UTF-32; in Windows-1252, a label must be ASCII or a
+          class. It may have commas, semicolons, tabs or `|`, a title, and blank, repeated, extra or
+          reordered rows and columns.
           Numbers and classes that a spreadsheet has reformatted, as `3,0` for 3 or `2-Jan` for
           `1-2`, are understood.
         - Reported and awaited are an unknown id or class, two labels for one id, an open quotation
           mark, and missing rows. With neither `classes` nor `parse`, so are an ambiguous number
           (`1,234`), a missing value (`#N/A`), and text where three quarters of the labels are
           numbers.
+        - In a file without a byte-order mark, text such as `???` counts as garbled; type `'???'`.
         - A file is read once it has not changed for 0.25 s. A last label without a line end, if it
           could go on, waits until all rows are there and 5 s have passed.
+        - An answer of the page is taken as it was given, until its cell is changed.
         - An erased label of an earlier query returns its sample to the pool; a spoiled one is
           reported, and stays. A sheet keeps its ids when the pool changes, and of two sheets the
           later change counts.
@@ -87,6 +95,7 @@ class CsvOracle(PersonOracle):
         parse: Callable[[str], Any] | None = None,
         skip: str = "skip",
         show: Callable[[int], Any] | None = None,
+        guesses: bool = True,
     ) -> None:
         self.folder = checks.folder("folder", folder)
         self.classes = Vocabulary(classes, skip, parse).names
@@ -95,50 +104,74 @@ class CsvOracle(PersonOracle):
         self._show = None if show is None else checks.function("show", show)
         self._files = Folder(self.folder)
         self._reporter = Reporter(self._files.status)
-        self._saves: dict[int, Saves] = {}
+        self._guesses = checks.instance("guesses", guesses, bool, "True or False")
+        self._run: object = None
+        self._records: dict[int, dict[str, int]] = {}
+        """The ids of each sheet, by ticket."""
+        self._earlier: dict[int, Followed] = {}
+        """The sheets of `_run`."""
+
+    def _accept(self, task: str) -> None:
+        super()._accept(task)
+        if self.classes and task == "segmentation":
+            raise ValueError(
+                'a sheet gives one class for a whole sample, but the labels of a "segmentation" '
+                "are masks. LabelStudioOracle has a brush; or pass parse in place of classes, and "
+                "have people type a mask's path"
+            )
+
+    def _show_curve(self, curve: Mapping[str, list[tuple[int, float]]]) -> None:
+        with contextlib.suppress(OSError):  # The journal has it too.
+            self._files.write_curve(curve)
 
     def _follow(self, query: Query) -> Iterator[list[Answer]]:
         vocabulary = Vocabulary(self.classes, self._skip, self._parse, query.task)
-        records = {n: record for n in self._files.numbers() if (record := self._files.record(n))}
-        known = query.known or ()
-        ours = {n: each for n, each in records.items() if all(t in known for t in each.tickets)}
-        rows = {n: dict(zip(each.ids, each.tickets, strict=True)) for n, each in ours.items()}
-        for number in ours:
-            self._update(number, query, {})
-        heading, last = "", []
-        if query.wanted:
-            number, tickets = self._find(query, records) or self._create(query)
-            self._complete(number, tickets, query)
-            rows.pop(number, None)
-            last = [Followed(self._saves_of(number, tickets, vocabulary), tickets, query.wanted)]
-            heading = (
-                f"waiting for {len(query.wanted)} labels in {self._files.sheet(number)}\n"
-                f"  labels: {vocabulary}\n"
-                f"  to give them in a browser: instep label {shlex.quote(str(self.folder))}"
-            )
-        sheets = [
-            Followed(self._saves_of(n, rows[n], vocabulary), rows[n], ()) for n in rows
-        ] + last
-        return watch(sheets, query, self._reporter, heading) if sheets else iter(())
+        if query.known is None or query.known is not self._run:
+            self._run, self._records, self._earlier = query.known, {}, {}
+        self._take_in_new_sheets(query, vocabulary)
+        if not query.wanted:
+            sheets = list(self._earlier.values())
+            return watch(sheets, query, self._reporter, "") if sheets else iter(())
+        number, tickets = self._find(query) or self._create(query)
+        self._complete(number, tickets, query)
+        before = self._earlier.get(number)
+        saves = before.saves if before else Saves(self._files, number, set(tickets), vocabulary)
+        if query.known is not None:
+            self._earlier[number] = Followed(saves, tickets, ())
+        heading = (
+            f"waiting for {len(query.wanted)} labels in {self._files.sheet(number)}\n"
+            f"  labels: {vocabulary}\n"
+            f"  to give them in a browser: instep label {shlex.quote(str(self.folder))}"
+        )
+        sheets = [each for n, each in self._earlier.items() if n != number]
+        sheets.append(Followed(saves, tickets, query.wanted))
+        return watch(sheets, query, self._reporter, heading)
 
-    def _saves_of(self, number: int, tickets: dict[int, str], vocabulary: Vocabulary) -> Saves:
-        """Kept from query to query, so that only a sheet that has changed is read again."""
-        saves = self._saves.get(number)
-        if not saves or (saves.ids, saves.vocabulary.kind) != (tickets.keys(), vocabulary.kind):
-            saves = self._saves[number] = Saves(self._files.sheet(number), set(tickets), vocabulary)
-        return saves
+    def _take_in_new_sheets(self, query: Query, vocabulary: Vocabulary) -> None:
+        """Once for each in a run, so that a query's cost hardly grows with the earlier ones."""
+        for number in self._files.numbers():
+            if number in self._records or not (record := self._files.record(number)):
+                continue
+            self._records[number] = tickets = dict(zip(record.tickets, record.ids, strict=True))
+            if all(ticket in (query.known or ()) for ticket in tickets):
+                self._update(number, query, {})
+                saves = Saves(self._files, number, set(record.ids), vocabulary)
+                rows = {id: ticket for ticket, id in tickets.items()}
+                self._earlier.setdefault(number, Followed(saves, rows, ()))
 
-    @staticmethod
-    def _find(query: Query, records: dict[int, Record]) -> tuple[int, dict[int, str]] | None:
+    def _find(self, query: Query) -> tuple[int, dict[int, str]] | None:
         """The newest sheet that has all wanted samples, and the ticket of each of its ids."""
         by_id = {id: ticket for ticket, id in query.wanted.items()}
-        for number, record in reversed(records.items()):
-            tickets = dict(zip(record.ids, record.tickets, strict=True))
+        some_ticket, some_id = next(iter(query.wanted.items()))
+        for number, ids in sorted(self._records.items(), reverse=True):
+            if query.known is not None and some_ticket not in ids and str(some_id) not in ids:
+                continue
+            tickets = {id: ticket for ticket, id in ids.items()}
             # Outside a Loop, and in a sheet that no run of today has made, the id is all there is.
             if query.known is None or all(
                 ticket == str(id) and ticket not in query.known for id, ticket in tickets.items()
             ):
-                tickets = {id: by_id.get(id, str(id)) for id in record.ids}
+                tickets = {id: by_id.get(id, str(id)) for id in tickets}
             if query.wanted.keys() <= set(tickets.values()):
                 return number, tickets
         return None
@@ -184,24 +217,29 @@ class CsvOracle(PersonOracle):
 
     def _form(self, query: Query) -> dict[str, Any]:
         parses = self._parse is not None
-        return {"classes": self.classes, "skip": self._skip, "task": query.task, "parses": parses}
+        form = {"classes": self.classes, "skip": self._skip, "task": query.task, "parses": parses}
+        return form | {"guesses": self._guesses}
 
     def _sample(self, id: int, ticket: str, query: Query) -> dict[str, Any]:
         parts = parts_shown(self._show, id) if self._show else []
         shown = [self._files.store(id, part) for part in parts]
         return {"shown": shown, "guess": query.guesses.get(ticket)}
 
-    def _details(self, id: int, sample: Mapping[str, Any]) -> dict[Any, Any]:
+    def _details(self, id: int, sample: dict[str, Any]) -> dict[Any, Any]:
         details = self._describe(id) if self._describe else {}
         details = dict(details) if isinstance(details, Mapping) else {"sample": details}
         for name, value in details.items():
             if is_image(value):
                 raise TypeError(f"describe({id}) returned an image; pass that function as show")
             details[name] = value.tolist() if hasattr(value, "tolist") else value
+        texts = [str(value) for value in details.values() if value is not None]
+        if sample.get("shown") == [] and any(tidy(str(as_text(fitted(x)))) != x for x in texts):
+            sample["shown"] = [{"text": "\n".join(texts)}]  # The page gets what a cell cannot hold.
         if self._show:
             images = self._files.images.name
             parts = (
-                p["text"] if "text" in p else f"{images}/{p['image']}" for p in sample["shown"]
+                p["text"] if "text" in p else f"{images}/{p['image']}"
+                for p in sample.get("shown", ())
             )
             details.setdefault("shown", " ".join(" ".join(parts).split())[:_CHARACTERS_SHOWN])
         return details
@@ -213,11 +251,11 @@ class CsvOracle(PersonOracle):
         if taken := [name for name in columns if folded(str(name)) in ("id", "label")]:
             raise ValueError(f"describe returned a column {taken[0]!r}, which the sheet has itself")
         file = io.StringIO()
-        csv.writer(file).writerow(["id", "label", *map(as_text, columns)])
+        csv.writer(file).writerow(["id", "label", *map(_cell, columns)])
         # Quoted, so that a spreadsheet that also splits at semicolons finds no formula behind one.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC if columns else csv.QUOTE_MINIMAL)
         for id, each in zip(ids, details, strict=True):
-            writer.writerow([id, "", *(as_text(each.get(name)) for name in columns)])
+            writer.writerow([id, "", *(_cell(each.get(name)) for name in columns)])
         data = encoded(file.getvalue())
         if len(data) > (most := limits.SHEET.size // 4):  # Room for labels, and for UTF-16.
             raise ValueError(
@@ -225,3 +263,8 @@ class CsvOracle(PersonOracle):
                 "for a blank one; describe them more briefly, or use an oracle of your own"
             )
         return data
+
+
+def _cell(value: Any) -> Any:
+    is_plain = value is None or isinstance(value, int | float)
+    return as_text(value if is_plain else fitted(str(value)))

@@ -1,16 +1,18 @@
 """Reads the labels from a sheet's bytes, as Excel, LibreOffice or a text editor saved them."""
 
+import codecs
 import csv
 import functools
 import io
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from instep._support import limits
 from instep.active import _labels
-from instep.active._labelling.cells import CellError, folded, quoted, read_id, tidy
+from instep.active._labelling.answer_log import Given
+from instep.active._labelling.cells import CellError, folded, is_garbled, quoted, read_id, tidy
 from instep.active._labelling.vocabulary import Vocabulary
 
 SPARE_ROWS = 10_000
@@ -22,6 +24,7 @@ _NUMBERS_THAT_RULE_OUT_A_TEXT = 3
 _DELIMITERS = ",;\t|"
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_SAVE_AS = "save it as CSV in UTF-8"
 _BLANK = re.compile(r"[\s,;|]*")
 
 
@@ -51,6 +54,10 @@ class Sheet:
     """What is typed for each id that has anything."""
     labels: dict[int, Any] = field(default_factory=dict)
     """Those of the ids without a problem."""
+    given: dict[int, Given] = field(default_factory=dict)
+    """The page's answers, where the cell still shows one."""
+    garbled: set[int] = field(default_factory=set)
+    """The ids whose text is in doubt until the sheet is saved in UTF-8."""
     problems: list[str] = field(default_factory=list)
     maybe_cut: set[int] = field(default_factory=set)
     """The ids whose labels would be misread if the file were only half written."""
@@ -60,8 +67,14 @@ class _SheetError(ValueError):
     """Nothing from here on can be read."""
 
 
-def read_sheet(data: bytes, known: Collection[int], vocabulary: Vocabulary) -> Sheet:
-    return _Reader(known, vocabulary).read(data)
+def read_sheet(
+    data: bytes,
+    known: Collection[int],
+    vocabulary: Vocabulary,
+    given: Mapping[tuple[int, str], Given] | None = None,
+) -> Sheet:
+    """`given` has the page's answers by id and cell."""
+    return _Reader(known, vocabulary, given or {}).read(data)
 
 
 def encoded(text: str) -> bytes:
@@ -70,7 +83,10 @@ def encoded(text: str) -> bytes:
 
 
 class _Reader:
-    def __init__(self, known: Collection[int], vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, known: Collection[int], vocabulary: Vocabulary, given: Mapping[tuple[int, str], Given]
+    ) -> None:
+        self._given, self._encoding = given, ""
         self._sheet, self._vocabulary = Sheet(), vocabulary
         self._known, self._plain_ids = known, {str(id): id for id in known}
         self._meaning = functools.cache(vocabulary.read)
@@ -80,7 +96,9 @@ class _Reader:
     def read(self, data: bytes) -> Sheet:
         sheet = self._sheet
         try:
-            sheet.text = _decode(data)
+            _require_no_other_file(data)
+            text, self._encoding = _decode(data)
+            sheet.text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
             header, start = _find_header(sheet.text)
             for row in _rows(sheet.text, start, header, SPARE_ROWS + 2 * len(self._known)):
                 self._add(row, header)
@@ -109,7 +127,7 @@ class _Reader:
             is_open = row.end > len(self._sheet.text) and len(row.cells) <= header.label_column + 1
             if is_open and self._vocabulary.could_go_on(cell):
                 self._sheet.maybe_cut.add(id)
-            if not is_empty:
+            if not is_empty or (id, cell) in self._given:
                 self._add_label(id, cell, row, header)
         except CellError as error:
             self._sheet.problems.append(f"row {row.number}: {error}")
@@ -121,12 +139,29 @@ class _Reader:
         first_row = self._first_rows.setdefault(id, row.number)
         if len(row.cells) > header.width:
             _refuse_split_label(row, header, self._vocabulary.kind)
-        label = self._meaning(cell, header.delimiter)
+        if given := self._given.get((id, cell)):
+            sheet.given[id], label = given, self._vocabulary.of_answer(given.answer)
+        else:
+            label = self._read_cell(id, cell, header)
         if not _labels.same(id, sheet.labels.setdefault(id, label), label):
             raise CellError(
                 f"id {id} has the label {quoted(cell)}, but row {first_row} gives it "
                 f"{quoted(first_cell)}"
             )
+
+    def _read_cell(self, id: int, cell: str, header: Header) -> Any:
+        is_free = self._vocabulary.kind in ("text", "number or text")
+        try:
+            if not is_garbled(cell, self._encoding, is_free=is_free):
+                return self._meaning(cell, header.delimiter)
+        except CellError:
+            if not is_garbled(cell, self._encoding, is_free=True):
+                raise
+        self._sheet.garbled.add(id)
+        raise CellError(
+            f"{quoted(cell)} is no label, or the file's encoding has garbled it; check it, and "
+            f"{_SAVE_AS}"
+        )
 
     def _refuse_stray_texts(self) -> None:
         labels = self._sheet.labels
@@ -140,20 +175,21 @@ class _Reader:
             )
 
 
-def _decode(data: bytes) -> str:
+def _decode(data: bytes) -> tuple[str, str]:
+    """The text, and the encoding that it was taken to have."""
     import chardet  # Here, since it takes longer to load than the rest of instep.
 
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
+    if found is None:
+        raise _SheetError(f"the file is not whole, or not text; {_SAVE_AS}")
+    return data.decode(found, errors="replace"), codecs.lookup(found).name
+
+
+def _require_no_other_file(data: bytes) -> None:
     if len(data) > limits.SHEET.size:
         raise _SheetError(f"the file is larger than {limits.SHEET}")
     if data.startswith(_WORKBOOKS):
-        raise _SheetError("the file is a workbook; save it as CSV")
-    data = data.removesuffix(b"\x1a")  # DOS's end of file.
-    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)[
-        "encoding"
-    ]
-    if encoding is None or "\0" in (text := data.decode(encoding, errors="replace")):
-        raise _SheetError("the file is not whole, or not text; save it as UTF-8 CSV")
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+        raise _SheetError(f"the file is a workbook; {_SAVE_AS}")
 
 
 def _name(cell: str) -> str:
@@ -180,7 +216,7 @@ def _find_header(text: str) -> tuple[Header, int]:
                     raise _SheetError(f"row {number}: two columns are called {twice[0]}")
                 columns = names.index("id"), names.index("label")
                 return Header(delimiter, len(names), *columns), line.start()
-    raise _SheetError("no row has the column names id and label")
+    raise _SheetError(f"no row has the column names id and label; restore them, and {_SAVE_AS}")
 
 
 def _rows(text: str, start: int, header: Header, most: int) -> Iterator[Row]:

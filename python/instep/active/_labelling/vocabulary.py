@@ -1,5 +1,6 @@
 """The labels that a person may type, and what each means."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -72,20 +73,67 @@ class Vocabulary:
         if folded(text) == self._folded_skip:
             return None
         if self._parse is not None:
-            try:
-                return self._parse(text)
-            except (ValueError, LookupError) as error:
-                raise CellError(f"{quoted(text)} is not a label ({error})") from None
+            return self._of_text(text, delimiter)
         if self.kind == "class":
             return self._index(cell)
         if self.kind == "classes":
             parts = text.split(";", len(self._exact)) if ";" in text else [cell]
             is_empty = folded(text) == NO_CLASS and not self._alike(text)
             return [] if is_empty else sorted({self._index(part) for part in parts if part.strip()})
-        label = cells.number_or_text(text, delimiter)
+        return self._of_text(text, delimiter)
+
+    def of_answer(self, answer: Any) -> Any:
+        """Like `read`, for an answer of the page. That needs no guessing."""
+        match answer:
+            case {"skip": True} if self.skip:
+                return None
+            case {"classes": list(names)} if self.names:
+                indices = sorted({self._named(str(name)) for name in names})
+                if self.kind == "classes" or len(indices) == 1:
+                    return indices if self.kind == "classes" else indices[0]
+            case {"text": str(text)} if not self.names and text.strip():
+                return self._of_text(text, ",")
+        raise CellError("that is no answer")
+
+    def answer_for(self, label: Any) -> dict[str, Any]:
+        if label is None:
+            return {"skip": True}
+        if self.names:
+            indices = label if isinstance(label, list) else [label]
+            return {"classes": [self.names[index] for index in indices]}
+        return {"text": str(label)}
+
+    def cell_for(self, label: Any, delimiter: str) -> str:
+        """Spelt, if it can be, so that it reads the same after a spreadsheet has saved it."""
+        if label is None:
+            return str(cells.as_text(self.skip))
+        if self.names:
+            names = list(map(cells.fitted, self.answer_for(label)["classes"]))
+            plain = str(cells.as_text("; ".join(names) or NO_CLASS))
+            with contextlib.suppress(CellError):
+                if self.read(plain, delimiter) == label:
+                    return plain
+            return "; ".join(f"[{name}]" for name in names)
+        text = cells.fitted(" ".join(str(label).split()))
+        if isinstance(label, str):
+            return str(cells.as_text(text))
+        return text + "0" * (len(cells.readings(text)) > 1)  # 1.234 is not 1234.
+
+    def _of_text(self, text: str, delimiter: str) -> Any:
+        if self._parse is not None:
+            try:
+                return self._parse(text)
+            except (ValueError, LookupError) as error:
+                raise CellError(f"{quoted(text)} is not a label ({error})") from None
+        label = cells.number_or_text(text.strip(), delimiter)
         if self.kind == "number" and isinstance(label, str):
             raise CellError(f"{quoted(text)} is not a number")
         return float(label) if self.kind == "number" else label
+
+    def _named(self, name: str) -> int:
+        if (index := self._exact.get(name, self._exact.get(tidy(name)))) is None:
+            raise CellError(f"{quoted(name)} is not a class; type one of: {self}")
+        return index
 
     def for_loop(self, label: Any) -> Any:
         """What `read` returned, as the task's loss takes it."""

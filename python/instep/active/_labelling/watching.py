@@ -1,18 +1,20 @@
 """Follows the saves of a folder's sheets, and tells the person how far they are."""
 
 import contextlib
-import os
 import re
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from instep._support import files
 from instep.active._labelling import sheet_folder
+from instep.active._labelling.answer_log import AnswerLog
 from instep.active._labelling.sheet import Sheet, read_sheet
+from instep.active._labelling.sheet_folder import Folder, Polled
 from instep.active._labelling.vocabulary import Vocabulary
 from instep.active._labels import Erased
-from instep.active._people import Answer, Query, first_problems, say, some
+from instep.active._people import Answer, Query, first_problems, pause, say, some
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_TO_TRUST_A_CUT_LINE = 5.0
@@ -22,25 +24,23 @@ _SECONDS_BETWEEN_COUNTS = 10.0
 class Saves:
     """One sheet. A content counts once it has stopped changing."""
 
-    def __init__(self, path: Path, ids: Collection[int], vocabulary: Vocabulary) -> None:
-        self.path, self.ids, self.vocabulary = path, ids, vocabulary
+    def __init__(
+        self, folder: Folder, number: int, ids: Collection[int], words: Vocabulary
+    ) -> None:
+        self.path, self.ids, self.vocabulary = folder.sheet(number), ids, words
         self.sheet: Sheet | None = None
         """A new object whenever there is something new."""
         self.is_old = False
         self.complaint = ""
-        self._content: bytes | str | None = None
+        self._log, self._file = AnswerLog(folder.log_path(number)), Polled(self.path)
+        self._content: tuple[bytes, int] | str | None = None
         self._since = 0.0
         self._is_read = False
-        self._workbooks = {path.with_suffix(each) for each in (".xlsx", ".xls", ".ods", ".txt")}
 
-    def look(self) -> bool:
+    def look(self, *, closely: bool) -> bool:
         """Whether another look at the same content would find nothing new."""
-        content: bytes | str
-        try:
-            content = sheet_folder.read_start(self.path)
-        except OSError as error:  # Editors replace the file as they save, and shares drop out.
-            content = f"cannot read {self.path} ({error.strerror}); waiting for it"
-        if content != self._content:
+        content = self._read() if self._file.may_have_changed() or closely else self._content
+        if content is None or content != self._content:
             self._content, self._since, self._is_read = content, time.monotonic(), False
             return False
         is_old = time.monotonic() - self._since >= _SECONDS_TO_TRUST_A_CUT_LINE
@@ -48,31 +48,44 @@ class Saves:
             self.complaint = content * is_old
             return True
         if not self._is_read or (self.sheet and self.sheet.maybe_cut and is_old != self.is_old):
-            self.sheet = read_sheet(content, self.ids, self.vocabulary)
+            self.sheet = read_sheet(content[0], self.ids, self.vocabulary, self._log.by_cell)
             self.is_old, self._is_read, self.complaint = is_old, True, ""
         return self.is_old or not (self.sheet and self.sheet.maybe_cut)
 
-    def workbooks(self) -> list[str]:
-        names = sorted(path.name for path in filter(os.path.exists, self._workbooks))
+    def _read(self) -> tuple[bytes, int] | str:
+        try:
+            data = sheet_folder.read_start(self.path)
+            self._log.refresh()  # The page writes it first, so it has all that the sheet shows.
+        except OSError as error:  # Editors replace the file as they save, and shares drop out.
+            self._file.forget()
+            return f"cannot read {error.filename or self.path} ({error.strerror}); waiting for it"
+        return data, self._log.size
+
+    def strays(self) -> list[str]:
+        """Copies under another name, such as sheet-001.xlsx, which may hold the labels."""
+        found = self.path.parent.glob(f"*{self.path.stem}[!0-9]*")
+        names = sorted(
+            path.name for path in found if path != self.path and path.name[0] not in ".~"
+        )
         return [f"{name} is not read; save the labels as CSV in {self.path.name}" for name in names]
 
 
 class Followed:
-    """One sheet during one query."""
+    """One sheet, while it has wanted samples or ever after."""
 
     def __init__(self, saves: Saves, tickets: dict[int, str], wanted: Collection[str]) -> None:
         self.saves, self._tickets = saves, tickets
         self.wanted = {id for id, ticket in tickets.items() if ticket in wanted}
         self._given: set[int] = set()
-        self._seen: Sheet | None = None
+        self.seen: Sheet | None = None
+        """The last content whose answers were taken."""
         self._problems: list[str] = []
         self.is_finished = False
 
     def news(self) -> list[Answer]:
         sheet = self.saves.sheet
-        if sheet is None or sheet is self._seen:
+        if sheet is None or sheet is self.seen:
             return []
-        self._seen = sheet
         absent = sorted(self.wanted - sheet.rows.keys() - self._given)
         held_back = sheet.maybe_cut if absent or not self.saves.is_old else set()
         answers = []
@@ -85,9 +98,10 @@ class Followed:
                 continue  # What spoils the cell of an earlier query does not cost its label.
             else:
                 self._given.discard(id)
-            answers.append(
-                Answer(self._tickets[id], self.saves.path.name, sheet.cells.get(id, ""), label)
-            )
+            words, (typed, by, at) = sheet.cells.get(id, ""), sheet.given.get(id, (None,) * 3)
+            if typed and typed.get("text", words) != words:  # Two texts can have one spelling.
+                words += f" #{files.json_checksum(typed):08x}"
+            answers.append(Answer(self._tickets[id], self.saves.path.name, words, label, by, at))
         self.is_finished = self.wanted <= self._given and not sheet.problems and not held_back
         self._problems = first_problems(sheet.problems)
         if absent and (sheet.rows or not sheet.problems):
@@ -96,6 +110,8 @@ class Followed:
 
     def report(self) -> list[str]:
         """Of an earlier sheet, only its faults."""
+        if not self.wanted and not self._problems:
+            return []
         name, count = self.saves.path.name, len(self.wanted)
         if count and self.is_finished:
             return [f"{name}: all {count} labels are in"]
@@ -105,7 +121,7 @@ class Followed:
             lines = ["\n  ".join([first, *self._problems])]
         else:
             lines = [f"{name}: {progress}"] if self.wanted & self._given else []
-        return lines + ([*self.saves.workbooks(), self.saves.complaint] if count else [])
+        return lines + ([*self.saves.strays(), self.saves.complaint] if count else [])
 
 
 class Reporter:
@@ -142,12 +158,15 @@ def watch(
     """The last of `sheets` has the wanted samples, if there are any."""
     last, start = sheets[-1], time.monotonic()
     while True:
-        is_calm = all([each.saves.look() for each in sheets])  # noqa: C419 (each must look)
+        are_calm = [each.saves.look(closely=bool(each.wanted)) for each in sheets]
         yield [answer for each in sheets for answer in each.news()]
+        for each in sheets:  # Only now, since the journal may have failed.
+            each.seen = each.saves.sheet
         lines = [line for each in sheets for line in each.report()]
         reporter.report([heading * (not last.is_finished), *lines], last.saves.vocabulary)
         may_leave = last.is_finished or not query.wait
         # A person who keeps saving does not keep the job.
-        if may_leave and (is_calm or time.monotonic() - start > 2 * _SECONDS_TO_TRUST_A_CUT_LINE):
+        is_late = time.monotonic() - start > 2 * _SECONDS_TO_TRUST_A_CUT_LINE
+        if may_leave and (all(are_calm) or is_late):
             return
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        pause(_SECONDS_BETWEEN_LOOKS)

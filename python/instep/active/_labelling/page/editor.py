@@ -1,8 +1,8 @@
 """Reads and writes one sheet for the page, beside other tabs, other servers and spreadsheets.
 
-An answer is None, {"skip": True}, {"classes": names} or {"text": text}; a cell that cannot be read
-is {"fault": text}. Each answer also goes to a log beside the sheet. Where the sheet differs from
-the log, another program has saved over it, and the page can offer it back.
+An answer goes to the log, and then to the sheet. Where the sheet differs from the log, another
+program has saved over it, and the page can offer it back. A cell that cannot be read is the answer
+{"fault": text}.
 """
 
 import contextlib
@@ -10,23 +10,30 @@ import csv
 import io
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from instep._support import files, limits
 from instep.active._labelling import sheet_folder
-from instep.active._labelling.cells import CellError, as_text, readings, tidy
+from instep.active._labelling.answer_log import AnswerLog, PageAnswer
+from instep.active._labelling.cells import CellError, tidy
+from instep.active._labelling.page.claims import Claims
 from instep.active._labelling.sheet import Header, Sheet, encoded, read_sheet
-from instep.active._labelling.sheet_folder import Folder, Record
-from instep.active._labelling.vocabulary import NO_CLASS, Vocabulary
-from instep.active._people import first_problems
-
-LOG_VERSION = 1
+from instep.active._labelling.sheet_folder import Folder, Polled, Record
+from instep.active._labelling.vocabulary import Vocabulary
+from instep.active._people import first_problems, now
 
 _LONGEST_ANSWER = 10_000
 _SECONDS_OF_A_SAVE = 0.25
 _SECONDS_FOR_THE_LOCK = 5.0
 
-Answer = dict[str, Any] | None
+
+class Change(NamedTuple):
+    id: int
+    was: PageAnswer
+    """What the tab showed."""
+    answer: PageAnswer
+    replaces: bool
+    """Whether the person means to replace somebody else's answer."""
 
 
 class Conflict(Exception):
@@ -39,16 +46,19 @@ class Editor:
         self.edition = files.unique_name()
         """Of the record, which tabs fetch only once."""
         self._path = folder.sheet(number)
-        self._log_path = folder.log_path(number)
+        self._log, self._claims_path = (
+            AnswerLog(folder.log_path(number)),
+            folder.claims_path(number),
+        )
+        self._file = Polled(self._path)
         form = record.form
         parse = str if form.get("parses") else None
         task = form.get("task", "classification")
         self._vocabulary = Vocabulary(form.get("classes"), form.get("skip", "skip"), parse, task)
         self._known = set(record.ids)
         self._data: bytes | None = None
-        self._log = b""
-        self._logged: dict[int, Answer] = {}
-        self._answers: dict[int, Answer] = {}
+        self._answers: dict[int, PageAnswer] = {}
+        self._summary: dict[str, Any] = {}
         self._sheet = Sheet()
         # The text in pieces, so that an answer costs no more than joining them.
         self._pieces: list[str] = []
@@ -57,10 +67,13 @@ class Editor:
         """Changes with anything that `state` returns."""
 
     def summary(self) -> dict[str, Any]:
-        self._refresh()
-        done = sum(1 for each in self._answers.values() if each and "fault" not in each)
-        counts = {"done": done, "total": len(self._known), "overwritten": len(self._overwritten())}
-        return {"stamp": self.stamp, **counts}
+        if self._file.may_have_changed() or self._summary.get("stamp") != self.stamp:
+            self._summary = {}
+            self._refresh()
+            done, overwritten = sum(map(_is_done, self._answers.values())), len(self._overwritten())
+            counts = {"done": done, "total": len(self._known), "overwritten": overwritten}
+            self._summary = {"stamp": self.stamp, **counts}
+        return self._summary
 
     def state(self) -> dict[str, Any]:
         self._refresh()
@@ -69,6 +82,7 @@ class Editor:
             "stamp": self.stamp,
             "form": {"kind": vocabulary.kind, "classes": vocabulary.names, "skip": vocabulary.skip},
             "answers": dict(self._answers),
+            "authors": {id: by for id in self._answers if (by := self._author(id))},
             "overwritten": self._overwritten(),
             "problems": first_problems(self._sheet.problems),
         }
@@ -80,45 +94,92 @@ class Editor:
             if header and not record.samples.get(str(id), {}).get("shown"):
                 own = header.id_column, header.label_column
                 details[id] = "\n".join(tidy(c) for at, c in enumerate(row.cells) if at not in own)
-        shown = {"samples": record.samples, "details": details}
+        samples = record.samples
+        if not record.form.get("guesses", True):
+            samples = {id: {**each, "guess": None} for id, each in samples.items()}
+        shown = {"samples": samples, "details": details}
         return {"edition": self.edition, "ids": record.ids, **shown}
 
-    def write(self, changes: list[tuple[int, Answer, Answer]]) -> dict[str, Any]:
-        """Each is an id, the answer that the tab showed, and the new one. All or none are made."""
+    def claim(self, tab: str, by: str, id: int | None, start: int | None) -> dict[str, Any]:
+        """Holds `id` for the tab or, with `start`, an open sample from that place on."""
         with self._locked_log() as log:
-            limits.SHEET_ANSWERS.check(log.size, self._log_path)
-            with files.naming(self._log_path), log.reader() as file:
-                self._refresh(file.read())
+            claims = Claims(self._claims_path, tab)
+            if start is not None:
+                self._refresh(log)
+                ids = self.record.ids[start:] + self.record.ids[:start]
+                id = claims.choose([id for id in ids if not _is_done(self._answers.get(id))])
+            claims.hold(id, by)
+        return {"id": id, "others": claims.others, "stamp": self.stamp}
+
+    def write(self, changes: list[Change], by: str | None) -> dict[str, Any]:
+        """All or none are made."""
+        with self._locked_log() as log:
+            self._refresh(log)
             before, header = self.stamp, self._sheet.header
             if header is None:
                 raise Conflict(f"{self._path.name} cannot be read: {self._sheet.problems[-1]}")
-            for id, was, _ in changes:
-                if id not in self._known:
-                    raise CellError(f"{self._path.name} has no sample {id}")
-                if was != self._answers.get(id):
-                    raise Conflict(f"sample {id} was changed elsewhere meanwhile")
-            cells = {id: self._cell(new, header) for id, was, new in changes if new != was}
-            # Before the sheet changes. Escapes make a line at most six times its request's size.
-            limits.SHEET_ANSWERS.check(log.size + 6 * limits.PAGE_REQUEST.size, self._log_path)
-            if cells:
-                self._store(cells, header)
-            answers = {id: self._answers.get(id) for id, _, _ in changes}
-            entry = {"version": LOG_VERSION, "answers": answers}
-            line = limits.SHEET_ANSWERS.dumps(entry, self._log_path)
-            log.append(b"\n%b\n" % line)  # The first line end closes what a crash has left.
-            self._refresh()
+            for change in changes:
+                self._require_free(change, by)
+            spelt = {each.id: self._spelt(each.answer, header) for each in changes}
+            answers = {id: answer for id, (answer, _) in spelt.items()}
+            cells = {id: x for id, (new, x) in spelt.items() if new != self._answers.get(id)}
+            if cells and self._sheet.garbled - cells.keys():  # Writing would make that for good.
+                raise Conflict(f"{self._path.name} has garbled labels; first save it in UTF-8")
+            # An answer that is only confirmed stays its author's.
+            for id, answer in answers.items():
+                if id not in cells and answer == self._logged(id):
+                    del spelt[id]
+            self._append(log, {id: answers[id] for id in spelt}, cells, by, header)
+            self._refresh(log)
         return {"before": before, "stamp": self.stamp, "answers": answers}
 
-    def _overwritten(self) -> dict[int, Answer]:
-        logged = self._logged.items() if self._sheet.header else ()
-        return {id: answer for id, answer in logged if answer != self._answers.get(id)}
+    def _require_free(self, change: Change, by: str | None) -> None:
+        id, author = change.id, self._author(change.id)
+        if id not in self._known:
+            raise CellError(f"{self._path.name} has no sample {id}")
+        if change.was != self._answers.get(id):
+            who = f"by {author}" if author else "elsewhere"
+            raise Conflict(f"sample {id} was changed {who} meanwhile")
+        if _is_done(change.was) and author != by and not change.replaces:
+            raise Conflict(f"sample {id} has an answer of {author or 'somebody else'}")
+
+    def _append(
+        self,
+        log: files.Log,
+        answers: dict[int, PageAnswer],
+        cells: dict[int, str],
+        by: str | None,
+        header: Header,
+    ) -> None:
+        size, line = log.size, self._log.line(answers, cells, by, now())
+        limits.SHEET_ANSWERS.check(size + len(line), self._log.path)
+        log.append(line)
+        try:
+            self._refresh_log(log)
+            if cells:
+                self._store(cells, answers, header)
+        except BaseException:
+            log.truncate(size)
+            raise
+
+    def _logged(self, id: int) -> PageAnswer:
+        return self._log.last[id].answer if id in self._log.last else None
+
+    def _author(self, id: int) -> str | None:
+        """None for an answer from a spreadsheet."""
+        answer = self._answers.get(id)
+        return self._log.last[id].by if answer and answer == self._logged(id) else None
+
+    def _overwritten(self) -> dict[int, PageAnswer]:
+        logged = self._log.last.items() if self._sheet.header else ()
+        return {id: each.answer for id, each in logged if each.answer != self._answers.get(id)}
 
     @contextlib.contextmanager
     def _locked_log(self) -> Iterator[files.Log]:
         deadline = time.monotonic() + _SECONDS_FOR_THE_LOCK
         while True:
             try:
-                log = files.Log(self._log_path)
+                log = files.Log(self._log.path)
                 break
             except files.Busy:
                 if time.monotonic() > deadline:
@@ -127,37 +188,33 @@ class Editor:
         with contextlib.closing(log):
             yield log
 
-    def _refresh(self, log: bytes | None = None) -> None:
+    def _refresh_log(self, log: files.Log | None) -> None:
         if log is None:
-            log = limits.SHEET_ANSWERS.read(self._log_path) if self._log_path.exists() else b""
-        log = log[: log.rfind(b"\n") + 1]
-        if not log.startswith(self._log):
-            self._log, self._logged = b"", {}
-        for line in filter(None, log[len(self._log) :].splitlines()):
-            self._replay(line)
-        self._log, data = log, sheet_folder.read_start(self._path)
+            return self._log.refresh()
+        limits.SHEET_ANSWERS.check(log.size, self._log.path)
+        with files.naming(self._log.path), log.reader() as file:
+            self._log.refresh(file.read())
+
+    def _refresh(self, log: files.Log | None = None) -> None:
+        data, size = sheet_folder.read_start(self._path), self._log.size
+        self._refresh_log(log)  # After the sheet, so that it has all that the sheet shows.
+        if size != self._log.size and data == self._data:  # Two texts can have one spelling.
+            self._load(data)
         while data != self._data:
+            # Unless it is another page's, the save may still be going on.
             is_fresh = abs(time.time() - self._path.stat().st_mtime) < _SECONDS_OF_A_SAVE
-            time.sleep(_SECONDS_OF_A_SAVE * is_fresh)  # A spreadsheet may still be writing.
+            time.sleep(_SECONDS_OF_A_SAVE * (is_fresh and size == self._log.size))
             self._load(data)
             data = sheet_folder.read_start(self._path)
-        self.stamp = f"{self.edition}-{files.checksum(data):x}-{len(log):x}"
-
-    def _replay(self, line: bytes) -> None:
-        try:
-            entry = limits.SHEET_ANSWERS.loads(line, self._log_path)
-            version, answers = int(entry["version"]), dict(entry.get("answers", {}))
-        except limits.Exceeded:
-            raise
-        except (ValueError, TypeError, KeyError, OverflowError):
-            return  # Cut short, and so never confirmed.
-        files.require_version(self._log_path, version, LOG_VERSION)
-        self._logged.update({int(id): answer for id, answer in answers.items()})
+            self._refresh_log(log)
+        self.stamp = f"{self.edition}-{files.checksum(data):x}-{self._log.size:x}"
 
     def _load(self, data: bytes) -> None:
-        self._data, self._sheet = data, (sheet := read_sheet(data, self._known, self._vocabulary))
+        vocabulary = self._vocabulary
+        sheet = read_sheet(data, self._known, vocabulary, self._log.by_cell)
+        self._data, self._sheet = data, sheet
         self._answers = {id: {"fault": cell} for id, cell in sheet.cells.items()}
-        self._answers.update({id: self._answer(label) for id, label in sheet.labels.items()})
+        self._answers.update({id: vocabulary.answer_for(x) for id, x in sheet.labels.items()})
         self._pieces, self._places, end = [], {}, 0
         for row, id in sorted((row, id) for id, rows in sheet.rows.items() for row in rows):
             self._pieces += [sheet.text[end : row.start], sheet.text[row.start : row.end]]
@@ -165,38 +222,17 @@ class Editor:
             end = row.end
         self._pieces.append(sheet.text[end:])
 
-    def _answer(self, label: Any) -> Answer:
-        if label is None:
-            return {"skip": True}
-        if names := self._vocabulary.names:
-            return {
-                "classes": [names[at] for at in (label if isinstance(label, list) else [label])]
-            }
-        return {"text": str(label)}
+    def _spelt(self, answer: PageAnswer, header: Header) -> tuple[PageAnswer, str]:
+        """The answer in its usual form, and its cell."""
+        if answer is None:
+            return None, ""
+        label = self._vocabulary.of_answer(answer)
+        if isinstance(label, str) and len(label) > _LONGEST_ANSWER:
+            raise CellError(f"an answer may have at most {_LONGEST_ANSWER} characters")
+        cell = self._vocabulary.cell_for(label, header.delimiter)
+        return self._vocabulary.answer_for(label), cell
 
-    def _cell(self, answer: Answer, header: Header) -> str:
-        """Spelt so that it reads the same after a spreadsheet has loaded and saved it."""
-        match answer:
-            case None:
-                return ""
-            case {"skip": True} if self._vocabulary.skip:
-                text = self._vocabulary.skip
-            case {"classes": list(names)}:
-                text = "; ".join(map(str, names)) or NO_CLASS
-            case {"text": str(typed)} if 0 < len(tidy(typed)) <= _LONGEST_ANSWER:
-                text = " ".join(typed.split())
-            case _:
-                raise CellError("that is no answer")
-        if self._vocabulary.kind.startswith("number") and readings(text):
-            cell = text + "0" * (len(readings(text)) > 1 and "," not in text)  # 1.234 is not 1234.
-        else:
-            cell = as_text(text)
-        if not cell.isprintable() and not self._vocabulary.names:
-            raise CellError("the answer holds a character that cannot be printed")
-        self._vocabulary.read(cell, header.delimiter)
-        return cell
-
-    def _store(self, cells: dict[int, str], header: Header) -> None:
+    def _store(self, cells: dict[int, str], answers: dict[int, PageAnswer], header: Header) -> None:
         pieces = self._pieces.copy()
         for id, cell in cells.items():
             for place, old in self._places.get(id, ()):
@@ -216,9 +252,11 @@ class Editor:
             self._load(data)
             return
         self._data, self._pieces = data, pieces
-        for id, cell in cells.items():
-            label = cell and self._vocabulary.read(cell, header.delimiter)
-            self._answers[id] = self._answer(label) if cell else None
+        self._answers.update(answers)
+
+
+def _is_done(answer: PageAnswer) -> bool:
+    return answer is not None and "fault" not in answer
 
 
 def _row(old: list[str], id: int, label: str, header: Header) -> str:

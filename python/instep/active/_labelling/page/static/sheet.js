@@ -1,9 +1,14 @@
 // One sheet as this tab knows it, and the calls to the server.
 
-export async function request(path, body) {
+import { remembered } from "./dom.js";
+
+export const person = { name: remembered("name") };
+const TAB = crypto.randomUUID();
+
+export async function request(path, body, keepalive = false) {
   const headers = { "Content-Type": "application/json" };
-  const options = body ? { method: "POST", headers, body: JSON.stringify(body) } : {};
-  const response = await fetch(path, options).catch(() => {
+  const options = body ? { method: "POST", headers, body: JSON.stringify(body), keepalive } : {};
+  const response = await fetch(body ? `${path}?by=${encodeURIComponent(person.name)}` : path, options).catch(() => {
     throw new Error("instep label does not answer");
   });
   const content = await response.json().catch(() => ({ error: response.statusText }));
@@ -31,6 +36,8 @@ function inTurn(work) {
 
 export class Sheet {
   answers = {}; // Those that are on disk.
+  authors = {};
+  others = {}; // Who else has which id in view.
   unseen = new Set(); // The ids that were changed elsewhere since they were last brought into view.
   #unsaved = new Map();
 
@@ -48,6 +55,24 @@ export class Sheet {
 
   answer(id) {
     return this.#unsaved.has(id) ? this.#unsaved.get(id).answer : (this.answers[id] ?? null);
+  }
+
+  // Whether it has an answer that somebody else gave.
+  isTheirs(id) {
+    return !this.#unsaved.has(id) && isDone(this.answers[id]) && this.authors[id] !== person.name;
+  }
+
+  // Tells the others that this tab has `id` in view, or with `start` asks for an open sample.
+  claim(wish) {
+    return inTurn(async () => {
+      const reply = await request(`sheets/${this.number}/claim`, { tab: TAB, ...wish });
+      this.others = reply.others;
+      return reply;
+    });
+  }
+
+  release() {
+    request(`sheets/${this.number}/claim`, { tab: TAB }, true).catch(() => {});
   }
 
   // The place of the first sample without an answer from `start` on, going round; or -1.
@@ -72,10 +97,10 @@ export class Sheet {
 
   // Resolves once the answers are on disk. They are refused if the sheet no longer has what the
   // person saw when giving them.
-  async save(answers) {
+  async save(answers, replaces = false) {
     const stale = answers.find(([id]) => this.unseen.has(id));
     if (stale) throw new Error(`sample ${stale[0]} was changed elsewhere meanwhile`);
-    const changes = answers.map(([id, answer]) => ({ id, answer, was: this.answer(id) }));
+    const changes = answers.map(([id, answer]) => ({ id, answer, replaces, was: this.answer(id) }));
     for (const change of changes) {
       change.follows = this.#unsaved.get(change.id);
       this.#unsaved.set(change.id, change);
@@ -85,11 +110,14 @@ export class Sheet {
 
   async #send(changes) {
     try {
-      const body = changes.map(({ id, answer, was, follows }) => {
-        return { id, answer, was: follows?.saved ?? was }; // The server may respell a number.
+      const body = changes.map(({ id, answer, replaces, was, follows }) => {
+        return { id, answer, replaces, was: follows?.saved ?? was }; // The server may respell a number.
       });
       const reply = await request(`sheets/${this.number}`, body);
       for (const change of changes) {
+        if (JSON.stringify(this.answers[change.id]) !== JSON.stringify(reply.answers[change.id])) {
+          this.authors[change.id] = person.name;
+        }
         change.saved = this.answers[change.id] = reply.answers[change.id];
         delete this.overwritten[change.id];
       }

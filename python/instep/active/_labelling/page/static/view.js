@@ -1,18 +1,12 @@
-// Draws the state. What comes from the folder is only ever set as text.
-import { isDone, wording } from "./sheet.js";
+// Draws the state.
+import { chart } from "./curve.js";
+import { $, element, rounded } from "./dom.js";
+import { preview, sample } from "./parts.js";
+import { isDone, person, wording } from "./sheet.js";
 
 export const KEYS = "1234567890";
 export const TILES = 48;
 const MOST_BUTTONS = 200;
-const SMALL_IMAGE = 128;
-
-export const $ = (id) => document.getElementById(id);
-
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
 
 // Leaves what has not changed, and with it the focus, the scrolling and an open menu.
 function fill(id, content, make) {
@@ -37,45 +31,60 @@ function parts(sheet, id) {
   return [{ text: sheet.details[id] || `Sample ${id}. To see it here, give CsvOracle show=.` }];
 }
 
-function part({ text, image }) {
-  if (image === undefined) return element("div", { className: "text", dir: "auto" }, text);
-  const made = element("img", { src: `images/${encodeURIComponent(image)}`, alt: "The sample" });
-  made.onload = () => made.classList.toggle("small", made.naturalWidth <= SMALL_IMAGE);
-  return made;
-}
+// Without letter case, accents, and what joins words.
+const plain = (text) => text.normalize("NFKD").toLowerCase().replace(/[\u0300-\u036f]/g, "").replace(/[\s_\-/]+/g, " ").trim();
 
+// The classes that have every word of the search, the closest first.
 export function matches(sheet) {
-  const sought = $("search").value.trim().toLowerCase();
-  const found = (sheet.form.classes ?? []).filter((name) => name.toLowerCase().includes(sought));
-  const rank = (name) => (name.toLowerCase() === sought ? 0 : name.toLowerCase().startsWith(sought) ? 1 : 2);
-  return found.sort((one, other) => rank(one) - rank(other));
+  const [typed, names] = [$("search").value.trim(), sheet.form.classes ?? []];
+  if (!typed) return names;
+  const sought = plain(typed);
+  const words = sought ? sought.split(" ") : [typed];
+  const rank = (name) => {
+    const own = plain(name);
+    if (!words.every((word) => (sought ? own : name).includes(word))) return -1;
+    const starts = words.every((word) => ` ${own}`.includes(` ${word}`));
+    return [name === typed, name.toLowerCase() === typed.toLowerCase(), own === sought, own.startsWith(sought), starts, true].indexOf(true);
+  };
+  const ranked = names.map((name) => [rank(name), name]).filter(([each]) => each >= 0);
+  return ranked.sort(([one], [other]) => one - other).map(([, name]) => name);
 }
 
 function guessText(guess) {
   if (!guess) return "";
   const { label, confidence } = guess;
-  const text = typeof label === "number" ? Number(label.toPrecision(4)) : wording({ classes: [label].flat() });
+  const text = typeof label === "number" ? rounded(label) : wording({ classes: [label].flat() });
   return `Model's guess: ${text}${confidence ? ` (${Math.round(100 * confidence)}%)` : ""}`;
 }
 
-function classButtons({ names, chosen, hasKeys }) {
+function classButtons({ names, chosen, hasKeys, disabled }) {
   const buttons = names.slice(0, MOST_BUTTONS).map((name, at) => {
     const key = hasKeys && at < KEYS.length ? [element("kbd", {}, KEYS[at])] : [];
-    return element("button", { value: name, ariaPressed: chosen.includes(name) }, ...key, name);
+    return element("button", { value: name, disabled, ariaPressed: chosen.includes(name) }, ...key, name);
   });
   const more = names.length - buttons.length;
   const note = more ? `${more} more; search for them` : names.length ? "" : "No class has that name";
   return [...buttons, element("small", {}, note)];
 }
 
-function drawSingle({ sheet, place, chosen }) {
+function drawSingle({ sheet, place, chosen, isReplacing, hidesGuess }) {
   const id = sheet.ids[place];
   const { kind, classes, skip } = sheet.form;
-  fill("sample", parts(sheet, id), (shown) => shown.map(part));
+  fill("sample", [id, parts(sheet, id)], ([, shown]) => sample(shown));
   const next = sheet.nextOpen(place + 1);
-  if (next >= 0) parts(sheet, sheet.ids[next]).forEach(part); // Has its images loaded by then.
+  if (next >= 0) parts(sheet, sheet.ids[next]).forEach(preview); // Has its images loaded by then.
   $("caption").textContent = `${place + 1} of ${sheet.ids.length} · id ${id} · ${wording(sheet.answer(id))}`;
-  $("guess").textContent = guessText(sheet.samples[id]?.guess);
+  const guess = guessText(sheet.samples[id]?.guess);
+  $("guess").textContent = hidesGuess && guess ? "The guess is hidden" : guess;
+  Object.assign($("hide"), { hidden: !guess, textContent: hidesGuess ? "Show" : "Hide" });
+  const disabled = sheet.isTheirs(id) && !isReplacing;
+  const viewer = sheet.others[id];
+  $("taken").hidden = !disabled && viewer === undefined;
+  $("replace").hidden = !disabled;
+  $("taken-text").textContent = disabled
+    ? `${sheet.authors[id] ?? "Somebody else"} has answered: ${wording(sheet.answer(id))}`
+    : `${viewer} has this sample in view too`;
+  for (const each of ["search", "typed", "confirm", "skip"]) $(each).disabled = disabled;
   $("search").hidden = $("classes").hidden = !classes;
   $("typed").hidden = Boolean(classes);
   $("typed").type = kind === "number" ? "number" : "text";
@@ -84,7 +93,7 @@ function drawSingle({ sheet, place, chosen }) {
   $("skip").hidden = !skip;
   const marked = chosen ?? sheet.answer(id)?.classes ?? [];
   $("ticked").textContent = kind === "classes" ? wording({ classes: marked }) : "";
-  fill("classes", { names: matches(sheet), chosen: marked, hasKeys: !$("search").value }, classButtons);
+  fill("classes", { names: matches(sheet), chosen: marked, hasKeys: !$("search").value, disabled }, classButtons);
 }
 
 function drawGrid(state) {
@@ -105,11 +114,11 @@ function drawGrid(state) {
   });
   fill("tiles", tiles, () => tiles.map(([at, first, label, done]) => {
     const properties = { value: at, title: label, className: done ? "" : "open" };
-    return element("button", properties, part(first), element("span", {}, label));
+    return element("button", properties, preview(first), element("span", {}, label));
   }));
 }
 
-function drawHeader({ sheet, listing, saved, undo, isGrid }) {
+function drawHeader({ sheet, listing, saved, undo, isGrid, isCurve }) {
   const label = (each) => `Sheet ${each.number}${each.done < each.total ? ", open" : ""}${each.overwritten ? ", overwritten" : ""}`;
   options("sheets", listing.sheets.map((each) => [each.number, label(each)]), sheet?.number);
   for (const id of ["sheets", "bar", "review"]) $(id).hidden = !sheet;
@@ -118,6 +127,8 @@ function drawHeader({ sheet, listing, saved, undo, isGrid }) {
   $("saved").textContent = sheet?.isSaving ? "Saving…" : saved;
   $("undo").disabled = !undo.length;
   $("review").ariaPressed = isGrid;
+  Object.assign($("learning"), { ariaPressed: isCurve, hidden: !listing.curves.length });
+  $("name").textContent = person.name;
 }
 
 function drawNotices({ sheet, listing, error, offline }) {
@@ -136,13 +147,23 @@ function drawNotices({ sheet, listing, error, offline }) {
   if (listing.job.includes("correct this")) $("job").open = true;
 }
 
+function drawWaiting({ sheet, listing, isCurve }) {
+  const names = [...new Set(Object.values(sheet?.others ?? {}))].join(", ");
+  const next = "The next round, if there is one, appears here by itself.";
+  let words = [`Sheet ${sheet?.number} is done`, next];
+  if (isCurve) words = ["The learning curve", ""];
+  else if (!sheet) words = ["No sheet yet", next];
+  else if (sheet.isSaving) words = ["Saving…", ""];
+  else if (sheet.nextOpen(0) >= 0) words = names ? [`The open samples are with ${names}`, next] : ["…", ""];
+  [$("waiting-title").textContent, $("waiting-text").textContent] = words;
+  fill("curves", listing.curves, (curves) => curves.map(chart));
+}
+
 export function draw(state) {
-  const { sheet, place, isGrid } = state;
+  const { sheet, place, isGrid, isCurve } = state;
   drawHeader(state);
   drawNotices(state);
-  const view = sheet && isGrid ? "grid" : sheet && place >= 0 ? "single" : "waiting";
+  const view = !sheet || isCurve ? "waiting" : isGrid ? "grid" : place >= 0 ? "single" : "waiting";
   for (const id of ["grid", "single", "waiting"]) $(id).hidden = id !== view;
-  if (view === "grid") drawGrid(state);
-  if (view === "single") drawSingle(state);
-  $("waiting-title").textContent = !sheet ? "No sheet yet" : sheet.isSaving ? "Saving…" : `Sheet ${sheet.number} is done`;
+  ({ grid: drawGrid, single: drawSingle, waiting: drawWaiting })[view](state);
 }
