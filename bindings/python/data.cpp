@@ -59,26 +59,6 @@ void bind_sketches(const py::module_& module) {
       });
 }
 
-void bind_windows(const py::module_& module) {
-  using detail::Blend, detail::Extents, detail::WindowPlan, detail::WindowWeights;
-  py::class_<WindowPlan>(module, "WindowPlan")
-      .def(py::init<const Extents&, const Extents&, const std::vector<double>&>())
-      .def_property_readonly("count", &WindowPlan::count)
-      .def("corner", &WindowPlan::corner);
-  py::class_<Blend>(module, "Blend")
-      .def(py::init([](const WindowPlan& plan, bool gaussian) {
-        return Blend(plan, gaussian ? WindowWeights::gaussian : WindowWeights::constant);
-      }))
-      .def_property_readonly("is_whole", &Blend::is_whole)
-      .def("add", [](Blend& self, py::handle windows, py::handle output) {
-        const ConstView from(windows);
-        const View to(output);
-        with_real_type(from, [&]<class T>(T) {
-          without_gil([&, values = from.as<T>(), sums = to.as<T>()] { self.add(values, sums); });
-        });
-      });
-}
-
 }  // namespace
 
 void bind_data(py::module_& module) {
@@ -89,9 +69,9 @@ void bind_data(py::module_& module) {
   });
   module.def("ranks_by_key", from_tensor<detail::ranks_by_key>);
   module.def("interleaved", from_tensor<detail::interleaved>);
+  module.def("window_starts", detail::window_starts);
   bind_assembly(module);
   bind_sketches(module);
-  bind_windows(module);
 }
 
 }  // namespace instep::python

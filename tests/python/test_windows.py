@@ -9,10 +9,13 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import instep
-from harness import die, expect, launch, peak_memory, reset_peak_memory, run, wait_for
+from harness import die, expect, launch, peak_memory, reset_peak_memory, run
+from instep._torch.pytree import tree_map_only
 
 SHAPES = [(2, 23, 17), (2, 3, 30), (2, 8, 8), (2, 5, 2), (2, 31, 9)]
 
@@ -60,16 +63,134 @@ def test_it_matches_monai(mode, layout, batch_size):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("mode", ["constant", "gaussian"])
+@pytest.mark.parametrize(
+    ("space", "size"),
+    [((40, 28), 8), ((4, 60), 8), ((60, 52, 44), 44), ((8, 12, 400), (16, 8, 40))],
+)
+def test_heads_of_other_resolutions_match_monai(mode, space, size):
+    inferers = pytest.importorskip("monai.inferers")
+
+    def as_tuple(windows):
+        scaled = [nn.functional.interpolate(windows, scale_factor=x) for x in (0.5, 0.25, 2)]
+        return by_window(windows), *map(by_window, scaled)
+
+    def as_dict(windows):
+        return dict(zip("acbd", as_tuple(windows), strict=True))
+
+    (volume,) = volumes_of([(1, *space)])
+    for fn in (as_tuple, as_dict, lambda windows: as_tuple(windows)[1]):
+        (found,) = outputs(fn, [{"label": None, "image": volume}], size=size, mode=mode)
+        expected = inferers.sliding_window_inference(volume[None], size, 1, fn, mode=mode)
+        expected = tree_map_only(torch.Tensor, lambda each: each[0], expected)
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+def test_an_unpadded_network_gives_its_output_on_the_padded_volume():
+    def job():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(2, 3, (3, 5)), nn.Tanh(), nn.Conv2d(3, 2, 3))
+        volumes = volumes_of(SHAPES)
+        expected = [model(nn.functional.pad(each, (3, 3, 2, 2))) for each in volumes]
+        with pytest.raises(ValueError, match=r"\[8, 12\] into \[4, 6\]. Pass margin"):
+            outputs(model, volumes, size=(8, 12))
+        for options in ({"size": 14}, {"size": (-1, 12), "margin": (2, 3)}):
+            found = outputs(model, volumes, mode="gaussian", **options)
+            torch.testing.assert_close(found, [] if instep.rank() else expected)
+
+    run(job, 3)
+
+
+def test_labels_come_from_the_nearest_window():
+    def first_voxel(windows):
+        return {"label": windows[..., :1].expand_as(windows).to(torch.int16), "score": windows}
+
+    (found,) = outputs(first_voxel, [torch.arange(8.0)[None]], size=4, overlap=0.5)
+    assert found["label"].dtype == torch.int16
+    assert found["label"].tolist() == [[0, 0, 0, 2, 2, 4, 4, 4]]
+    posts = {"score": lambda scores: scores[0] > 5}
+    (found,) = outputs(first_voxel, [torch.arange(8.0)[None]], size=4, post=posts)
+    assert found["score"].tolist() == [False] * 6 + [True] * 2
+
+
+def test_post_and_large_windows_have_the_bits_of_one_process(hosts):
+    def job():
+        def post(scores):
+            voxels.append(scores[0].numel())
+            return scores.softmax(0).sigmoid()
+
+        voxels, volumes = [], volumes_of([(1, 101, 60, 53), (1, 50, 30, 333)])
+        options = {"size": 47, "overlap": 0.5, "mode": "gaussian", "batch_size": 2}
+        return outputs(by_window, volumes, post=post, **options), sum(voxels)
+
+    (expected, voxels), found = job(), run(job, 3, hosts=hosts)
+    torch.testing.assert_close(found[0][0], expected, rtol=0, atol=0)
+    assert voxels == sum(each[0].numel() for each in expected) == sum(n for _, n in found)
+    assert all(voxels / 5 < own < voxels / 2 for _, own in found)
+
+
+@pytest.mark.parametrize("space", [(512, 64, 64), (64, 512, 64), (64, 64, 512)])
+def test_with_post_and_a_mapped_scan_memory_follows_a_slab(tmp_path, space):
+    def job():
+        def fn(windows):
+            return -(windows - torch.arange(64.0).view(-1, 1, 1, 1)).abs()
+
+        scan = np.memmap(tmp_path / "scan", ">i2", "w+", shape=(1, *space))
+        scan[0] = np.random.default_rng(0).integers(64, size=space)
+        labels, before = torch.tensor(scan[0].astype("u1")), reset_peak_memory()
+        (found,) = outputs(fn, [scan], size=32, overlap=0.1, post=lambda x: x.max(0)[1].byte())
+        assert torch.equal(found, labels)
+        return (peak_memory() - before) >> 20
+
+    assert run(job, 1)[0] < 280  # All scores take 512.
+
+
+def test_an_array_is_read_window_by_window():
+    class InAFile:
+        shape = (1, 100, 100)
+
+        def __getitem__(self, cuts):
+            return np.ones(self.shape, "f4")[cuts] if cuts[1].stop - cuts[1].start == 10 else None
+
+    assert torch.equal(outputs(abs, [InAFile()], size=10)[0], torch.ones(1, 100, 100))
+
+
+@pytest.mark.parametrize("backend", ["instep", "gloo"])
+def test_a_sharded_model_gives_the_bits_of_the_whole_one(backend):
+    def predicted(sharded):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(2, 5, 3), nn.Tanh(), nn.Conv2d(5, 3, 3, padding=1))
+        for unit in (model[0], model[2], model) if sharded else ():
+            fully_shard(unit, mesh=init_device_mesh("cpu", (3,)))
+
+        def fail(*_):
+            if instep.rank() == 1:
+                raise KeyError("here")
+
+        if sharded:
+            error = KeyError if instep.rank() == 1 else instep.RemoteError
+            with model[0].register_forward_hook(fail), pytest.raises(error, match="here"):
+                outputs(model, volumes_of(SHAPES), size=8)
+            with pytest.raises(ValueError, match=r"volume 1.*empty"):
+                outputs(model, volumes_of([(2, 6, 6), (2, 0, 6)]), size=8)
+            for _ in instep.predict_windows(model, volumes_of(SHAPES), size=8):
+                break
+        return [outputs(model, volumes_of(SHAPES[:n]), size=8, batch_size=2) for n in (5, 3)]
+
+    found = run(predicted, 3, True, backend=backend)[0]
+    torch.testing.assert_close(found, predicted(False), rtol=0, atol=0)
+
+
 def test_the_values_of_a_small_case():
     (found,) = outputs(
-        lambda x: x.cumsum(2), [torch.tensor([[1, 2, 3, 4, 5]])], size=3, overlap=0.5
+        lambda x: x.cumsum(2), [torch.tensor([[1.0, 2, 3, 4, 5]])], size=3, overlap=0.5
     )
     assert found.tolist() == [[1, (3 + 2) / 2, pytest.approx((6 + 5 + 3) / 3), (9 + 7) / 2, 12]]
 
 
 @pytest.mark.parametrize(
     ("given", "kept"),
-    [(torch.float64,) * 2, (torch.bfloat16, torch.float32), (bool, torch.float32)],
+    [(torch.float64,) * 2, (torch.bfloat16, torch.float32), (torch.bool,) * 2],
 )
 def test_types_arrays_and_four_dimensions(given, kept):
     volume = np.arange(2 * 3 * 4 * 5 * 2).astype(">i2").reshape(2, 3, 4, 5, 2)[:, ::-1]
@@ -120,7 +241,12 @@ def test_a_ddp_model_on_a_device_and_the_modes_in_the_loop(rig):
         expected = [layers[0](each).detach() for each in volumes]
         model = DistributedDataParallel(layers.to(rig.device))
         on_device = [each.to(rig.device) for each in volumes]
-        for index, output in instep.predict_windows(model, on_device, size=4):
+
+        def post(scores):
+            assert scores.device.type == rig.device
+            return scores
+
+        for index, output in instep.predict_windows(model, on_device, size=4, post=post):
             assert layers.training and torch.is_grad_enabled()
             torch.testing.assert_close(output, expected[index], rtol=1e-3, atol=1e-3)
             expected[index] = None
@@ -130,21 +256,29 @@ def test_a_ddp_model_on_a_device_and_the_modes_in_the_loop(rig):
     assert run(job, 2, backend=rig.backend)[0] == [None, None]
 
 
-def test_ranks_share_a_volume_and_work_ahead_while_the_root_is_busy(tmp_path, hosts):
+def test_a_slow_rank_takes_fewer_batches(hosts):
     def job():
+        calls = []
+
         def fn(windows):
-            (tmp_path / f"rank {instep.rank()} has volume {int(windows.max())}").touch()
-            if windows.max() == 0:
-                wait_for(tmp_path / f"rank {1 - instep.rank()} has volume 0")
-            time.sleep(0.01)
+            calls.append(time.sleep(0.01 * instep.rank()))
             return windows
 
-        volumes = [torch.full((1, 4), float(index)) for index in range(200)]
-        for index, _ in instep.predict_windows(fn, volumes, size=2, overlap=0):
-            wait_for(tmp_path / "rank 1 has volume 199")
-            return index
+        outputs(fn, [torch.ones(1, 130)], size=1)
+        return len(calls)
 
-    assert run(job, 2, hosts=hosts, limit=30) == [0, None]
+    fast, slow = run(job, 2, hosts=hosts)
+    assert fast + slow == 130 and fast > slow
+
+
+def test_collectives_in_fn_or_in_the_loop_are_refused():
+    def job():
+        with pytest.raises(ValueError, match=r"fn makes a collective call at .*test_windows"):
+            outputs(lambda x: dist.all_reduce(x) or x, [torch.ones(1, 2)], size=1)
+        for _ in instep.predict_windows(abs, torch.ones(500, 1, 2), size=1):
+            dist.all_reduce(torch.ones(1))
+
+    expect(launch(job, 2), instep.MismatchError, None, "predict_windows(")
 
 
 @pytest.mark.parametrize("lagging", [0, 1])
@@ -162,7 +296,7 @@ def test_the_roots_memory_is_bounded_when_a_rank_lags(lagging):
 
     root, sender = run(job, 2)
     print(f"growth in MiB: root {root}, sender {sender}")
-    assert max(root, sender) < 130  # The queue takes 32, and an output 9; all outputs take 540.
+    assert max(root, sender) < 220  # A turn takes 32 a rank, and an output 9; all outputs take 540.
 
 
 def test_what_does_not_fit_is_a_value_error_on_every_rank(hosts):
@@ -185,20 +319,24 @@ def test_what_does_not_fit_is_a_value_error_on_every_rank(hosts):
         check("volume 2.*empty", volumes=volumes_of([(1, 9), (1, 5), (1, 0)]), before=2)
         check("volume 1.*dimension of channels", volumes=volumes_of([(1, 9), (9,)]), before=1)
         for change, text in (
-            (lambda x: x[..., 1:], r"\[1, channels, 4, 4\], but it returned \[1, 2, 4, 3\]"),
+            (lambda x: x[..., 1:], r"\[4, 4\] into \[4, 3\]. Pass margin"),
             (lambda x: x[:, 0], "must return the shape"),
             (lambda x: x.repeat(2, 1, 1, 1), "must return the shape"),
-            (lambda x: (x, x), "not tuple"),
+            (lambda x: (x, [x]), "not list"),
             (lambda x: x * 1j, "real numbers"),
         ):
             check(f"volume 1, .*{text}", only_in_volume_1(change), before=1)
+        check("volume 0 has no 'image'; pass one of ..t1.. as key", volumes=[{"t1": 0}])
+        check("volume 0.*voxel by voxel", post=lambda x: x.sum(1))
+        check("volume 0.*post has the key 'a'", post={"a": abs})
+        check("volume 0.*leaves nothing", margin=2)
         steps = [torch.arange(1, 41).view(1, 40) // 40 + 1]
         check("1 channels .* but 2 channels", lambda x: x.repeat(1, int(x.max()), 1), steps)
 
     run(job, 3, hosts=hosts)
 
 
-def test_volumes_whose_shapes_differ_between_ranks_are_refused(tmp_path):
+def test_volumes_whose_shapes_differ_between_ranks_are_refused():
     class Volumes:
         def __len__(self):
             return 2
@@ -206,12 +344,7 @@ def test_volumes_whose_shapes_differ_between_ranks_are_refused(tmp_path):
         def __getitem__(self, index):
             return torch.ones(1, 4 + 2 * (index == 0) * instep.rank())
 
-    def fn(windows):
-        (tmp_path / str(instep.rank())).touch()
-        wait_for(tmp_path / str(1 - instep.rank()))
-        return windows
-
-    expect(launch(lambda: outputs(fn, Volumes(), size=2), 2), ValueError, None, "other shapes")
+    expect(launch(lambda: outputs(abs, Volumes(), size=2), 2), ValueError, None, "other shapes")
 
 
 def test_an_exception_reaches_all_ranks_and_leaves_the_group_usable(hosts):

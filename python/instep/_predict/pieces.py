@@ -1,5 +1,6 @@
 """The pieces that make up volumes: their checks, and memory for them."""
 
+import contextlib
 import math
 import mmap
 import sys
@@ -57,4 +58,6 @@ def room_for(dtype: torch.dtype, *shape: int) -> Tensor:
     if size < _MAPPED_FROM_BYTES:
         return torch.zeros(shape, dtype=dtype, device="cpu")
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # Spares most page faults, where the kernel can.
+        memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)

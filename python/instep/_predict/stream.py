@@ -29,6 +29,18 @@ class Unfit(Exception):
         self.order = order
 
 
+def conclude(comm: Communicator, name: str, failure: Exception | None) -> None:
+    """Raises on all ranks, or on none."""
+    own = [(failure.order, str(failure))] if isinstance(failure, Unfit) else []
+    with comm.agree(name) as unfit:
+        unfit.flag = bool(own)
+        if failure is not None and not own:
+            raise failure
+    if unfit.flag:
+        found = comm.all_gather(name, own)
+        raise ValueError(min(each for listed in found for each in listed)[1])
+
+
 class Stream:
     """All ranks make one at the same place in their calls, and then set its `root`."""
 
@@ -64,17 +76,6 @@ class Stream:
                 raise
             raise cause from None
 
-    def conclude(self, failure: Exception | None) -> None:
-        """Raises on all ranks, or on none."""
-        own = [(failure.order, str(failure))] if isinstance(failure, Unfit) else []
-        with self.comm.agree(self.name) as unfit:
-            unfit.flag = bool(own)
-            if failure is not None and not own:
-                raise failure
-        if unfit.flag:
-            found = self.comm.all_gather(self.name, own)
-            raise ValueError(min(each for listed in found for each in listed)[1])
-
 
 class Sender:
     """Sends `items`, which are pairs of a tuple that labels a tensor, and the tensor."""
@@ -88,7 +89,7 @@ class Sender:
             with self._stream.ending_the_group_on_error():
                 failure = self._send_all()
                 self._sender.finish(failure is not None)
-            self._stream.conclude(failure)
+            conclude(self._stream.comm, self._stream.name, failure)
         yield from ()
 
     def _send_all(self) -> Exception | None:
@@ -150,4 +151,4 @@ class Collector(abc.ABC):
     def _end(self) -> None:
         with self._stream.ending_the_group_on_error():
             self._receiver.close()
-        self._stream.conclude(self._failure)
+        conclude(self._comm, self._stream.name, self._failure)

@@ -1,7 +1,8 @@
 """The batches of windows of all volumes, in one numbering that does not depend on the ranks."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,6 +17,8 @@ from instep._torch import metadata
 
 T = TypeVar("T")
 
+_WHOLE_AXIS = -1
+
 
 class Place(NamedTuple):
     """Where a volume lies in the numbering. Ranks with the same volumes find the same."""
@@ -29,31 +32,49 @@ class Place(NamedTuple):
 
 
 @dataclasses.dataclass
-class Planned:
+class Plan:
+    """One volume's windows. A window's core is the part that `fn` predicts."""
+
     place: Place
-    plan: _core.WindowPlan
-    size: list[int]
-    batches: range
+    core: list[int]
+    margin: list[int]
+    starts: list[list[int]]
+    """Of the cores, along each axis."""
+    batch_size: int
     state: metadata.State | None
 
+    def __post_init__(self) -> None:
+        self.size = [core + 2 * each for core, each in zip(self.core, self.margin, strict=True)]
+        self._count = math.prod(map(len, self.starts))
+        first = self.place.first_batch
+        self.batches = range(first, first - (self._count // -self.batch_size))
+        # Unfinished scores lie across the axis that is swept, so that should be a long one. The
+        # first is the usual one, and the last is the dearest to cut.
+        axes = range(len(self.core))
+        handicaps = [1 if axis == 0 else 4 if axis == axes[-1] else 2 for axis in axes]
+        self.swept = max(axes, key=lambda axis: len(self.starts[axis]) / handicaps[axis])
+        self._fastest_first = [*(axis for axis in axes[::-1] if axis != self.swept), self.swept]
 
-class Label(NamedTuple):
-    """Of one batch's output."""
+    def windows_of(self, batch: int) -> list[list[int]]:
+        """Each as its index among the `starts` of each axis."""
+        first = (batch - self.batches.start) * self.batch_size
+        return list(map(self._window, range(first, min(first + self.batch_size, self._count))))
 
-    batch: int
-    place: Place
-    dtype: torch.dtype
-    shape: tuple[int, ...]
+    def _window(self, number: int) -> list[int]:
+        indices = [0] * len(self.starts)
+        for axis in self._fastest_first:
+            number, indices[axis] = divmod(number, len(self.starts[axis]))
+        return indices
 
 
-def _one_or_each(name: str, value: Any, check: Callable[[str, Any], T]) -> T | list[T]:
+def one_or_each(name: str, value: Any, check: Callable[[str, Any], T]) -> T | list[T]:
     listed = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(listed, Sequence) and not isinstance(listed, str):
         return [check(name, each) for each in listed]
     return check(name, listed)
 
 
-def _for_each(value: T | list[T], dimensions: int) -> list[T]:
+def for_each(value: T | list[T], dimensions: int) -> list[T]:
     return value if isinstance(value, list) else [value] * dimensions
 
 
@@ -63,85 +84,92 @@ class WindowBatches:
     A volume's number of batches shows only once it is loaded, so none can be skipped.
     """
 
-    def __init__(
-        self, fn: Callable[[Tensor], Any], volumes: Any, size: Any, overlap: Any, batch_size: int
-    ) -> None:
-        self._fn, self.volumes = fn, sampling.length_of(volumes, "volumes")
-        self._size = _one_or_each("size", size, checks.integer)
-        self._overlap = _one_or_each("overlap", overlap, checks.real)
+    def __init__(self, volumes: Any, key: Any, size: Any, overlap: Any, batch_size: int) -> None:
+        if isinstance(volumes, Mapping):
+            raise TypeError("volumes must be a list or dataset of volumes; put one in a list")
+        self.volumes, self._key = sampling.length_of(volumes, "volumes"), key
+        self._size = one_or_each("size", size, checks.integer)
+        self._overlap = one_or_each("overlap", overlap, checks.real)
         self._batch_size = checks.integer("batch_size", batch_size, 1)
         self.terms = {"volumes": self.volumes, "size": self._size, "overlap": self._overlap}
-        self.terms["batch_size"] = self._batch_size
+        self.terms.update(batch_size=self._batch_size, key=key)
         self._fetcher = fetching.Fetcher(volumes, _first, seed=0)
-        self.seed(0)
-        self._planned: Planned | None = None
-        self._values = torch.empty(0)
-        self.on_planned: Callable[[Planned], object] = lambda _: None
+        self.start(0)
 
     def seed(self, seed: int) -> None:
-        self._fetcher.seeds, self._seeds = rng.Seeds(seed, "samples"), rng.Seeds(seed, "model")
+        self._fetcher.seeds = rng.Seeds(seed, "samples")
 
-    def seek(self, batch: int) -> Planned | None:
+    def start(self, margin: int | list[int]) -> None:
+        """From the first volume."""
+        self._margin = margin
+        self._last: Plan | None = None
+        self._values: Any = None
+        self.plans: list[Plan] = []
+        """Grows with each volume that is loaded. The caller empties it."""
+
+    def seek(self, batch: int) -> Plan | None:
         """Loads the volumes up to the one that has this batch. None if there is no such batch."""
-        while (last := self._planned) is None or batch >= last.batches.stop:
+        while (last := self._last) is None or batch >= last.batches.stop:
             index, first = (last.place.volume + 1, last.batches.stop) if last else (0, 0)
-            self._values = torch.empty(0)
+            self._values = None
             if index == self.volumes:
                 return None
-            self._planned = self._load(index, first)
-            self.on_planned(self._planned)
+            self._last = self._load(index, first)
+            self.plans.append(self._last)
         return last
 
-    def predict(self, batch: int) -> tuple[Label, Tensor] | None:
-        """The output is on the CPU, as the core blends it. It may be memory that `fn` reuses."""
-        if (planned := self.seek(batch)) is None:
-            return None
-        first = (batch - planned.batches.start) * self._batch_size
-        numbers = range(first, min(first + self._batch_size, planned.plan.count))
-        windows = torch.stack([self._window(planned, number) for number in numbers])
-        rng.seed_all(self._seeds.at(0, batch))
-        output = _checked_output(planned, len(numbers), self._fn(windows))
-        return Label(batch, planned.place, output.dtype, tuple(output.shape)), output
+    def is_past(self, batch: int) -> bool:
+        """Whether the batches are known to end before this one."""
+        last = self._last
+        return bool(last and last.place.volume + 1 == self.volumes and batch >= last.batches.stop)
 
-    def _load(self, index: int, first_batch: int) -> Planned:
-        volume = self._fetcher[0, [([index], [index])]][0].content
-        values = dense_tensor(f"volume {index}", volume)
-        place, space = Place(index, tuple(values.shape), first_batch), values.shape[1:]
-        size = _for_each(self._size, len(space))
+    def windows(self, plan: Plan, batch: int) -> Tensor:
+        """Of the batch that was sought last."""
+        return torch.stack([self._window(plan, each) for each in plan.windows_of(batch)])
+
+    def _load(self, index: int, first_batch: int) -> Plan:
+        volume = self._image_of(index, self._fetcher[0, [([index], [index])]][0].content)
+        # An array stays where it is, which may be a file.
+        is_array = hasattr(volume, "shape") and not isinstance(volume, Tensor)
+        values = volume if is_array else dense_tensor(f"volume {index}", volume)
+        place = Place(index, tuple(map(int, values.shape)), first_batch)
+        space = place.shape[1:]
+        size, margin = for_each(self._size, len(space)), for_each(self._margin, len(space))
+        if len(size) == len(space) != len(margin):
+            raise place.unfit(f"it has {len(space)} dimensions of space, but margin is {margin}")
+        core = [
+            length if whole == _WHOLE_AXIS else whole - 2 * lost
+            for length, whole, lost in zip(space, size, margin, strict=False)
+        ]
+        if any(margin) and min(core) < 1:
+            raise place.unfit(f"margin {margin} leaves nothing of a window of size {size}")
         try:
-            plan = _core.WindowPlan(space, size, _for_each(self._overlap, len(space)))
+            overlap = for_each(self._overlap, len(space))
+            starts = _core.window_starts(space, core if len(size) == len(space) else size, overlap)
         except ValueError as error:
             raise place.unfit(str(error)) from None
         self._values = values
-        batches = range(first_batch, first_batch - (plan.count // -self._batch_size))
-        return Planned(place, plan, size, batches, metadata.state_of(volume))
+        return Plan(place, core, margin, starts, self._batch_size, metadata.state_of(volume))
 
-    def _window(self, planned: Planned, number: int) -> Tensor:
+    def _image_of(self, index: int, sample: Any) -> Any:
+        if not isinstance(sample, Mapping):
+            return sample
+        if self._key not in sample:
+            raise Unfit(
+                f"volume {index} has no {self._key!r}; pass one of {list(sample)} as key", index
+            )
+        return sample[self._key]
+
+    def _window(self, plan: Plan, indices: list[int]) -> Tensor:
         cuts, padding = [slice(None)], list[int]()
-        extents = zip(
-            planned.plan.corner(number), planned.size, self._values.shape[1:], strict=True
-        )
-        for start, size, length in extents:
-            cuts.append(slice(max(start, 0), start + size))
-            padding[:0] = max(-start, 0), max(start + size - length, 0)
-        window = self._values[tuple(cuts)]
+        for axis, index in enumerate(indices):
+            start, length = plan.starts[axis][index] - plan.margin[axis], plan.place.shape[axis + 1]
+            stop = start + plan.size[axis]
+            cuts.append(slice(max(start, 0), min(stop, length)))
+            padding[:0] = max(-start, 0), max(stop - length, 0)
+        window = dense_tensor(f"volume {plan.place.volume}", self._values[tuple(cuts)])
         return torch.nn.functional.pad(window, padding) if any(padding) else window
 
 
 def _first(samples: Any) -> Any:
     return samples[0]
-
-
-def _checked_output(planned: Planned, windows: int, output: Any) -> Tensor:
-    wanted = f"[{windows}, channels, {', '.join(map(str, planned.size))}]"
-    try:
-        values = dense_tensor("fn's output", output)
-    except TypeError as error:
-        raise planned.place.unfit(f"{error}; return one of shape {wanted}") from None
-    shape = list(values.shape)
-    if shape[:1] + shape[2:] != [windows, *planned.size] or not values.numel():
-        raise planned.place.unfit(f"fn must return the shape {wanted}, but it returned {shape}")
-    if values.is_complex():
-        raise planned.place.unfit("fn must return real numbers; use two channels for complex ones")
-    dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
-    return values.cpu().to(dtype).resolve_neg().contiguous()
