@@ -42,13 +42,16 @@ def unet() -> UNet:
     return UNet(3, 1, 2, (8, 16, 32), (2, 2), num_res_units=1).eval()
 
 
-def by_instep(fn: Callable, volume: Tensor, size: int, batch: int = 1, **options) -> Tensor | None:
+def by_instep(
+    fn: Callable, volume: Tensor, size: int, batch: int = 1, **options: object
+) -> Tensor | None:
     options.update(size=size, batch_size=batch, progress=False)
     return dict(instep.predict_windows(fn, [volume], **options)).get(0)
 
 
 @torch.no_grad()
-def by_monai(fn: Callable, volume: Tensor, size: int, batch: int = 1, post=None, **options):
+def by_monai(fn: Callable, volume: Tensor, size: int, batch: int = 1, **options: object) -> Tensor:
+    post = options.pop("post", None)
     scores = sliding_window_inference(volume[None], size, batch, fn, **options)[0]
     return post(scores) if post else scores
 
@@ -158,7 +161,9 @@ def growth(predict: Callable) -> tuple[float, Tensor]:
 
 
 def memory(_: argparse.Namespace) -> None:
-    (mine, labels), (monai, expected) = (instep.spawn(growth, 1, x)[0] for x in (by_instep, by_monai))
+    (mine, labels), (monai, expected) = (
+        instep.spawn(growth, 1, x)[0] for x in (by_instep, by_monai)
+    )
     timing.require(torch.equal(labels, expected), "the labels differ from MONAI's")
     print(f"117 classes of 240^3: {mine:.2f} GiB, MONAI {monai:.2f} GiB, or {mine / monai:.2f}")
 
