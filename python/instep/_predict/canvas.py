@@ -80,7 +80,7 @@ class Canvas:
                 f"returned {values.dtype}{list(channels)} after "
                 f"{output.dtype}{list(output.shape[: -len(tiling.space)])}"
             )
-        output[(..., *tiling.box(finished.tile))] = values
+        output[(slice(None),) * len(channels) + tiling.box(finished.tile)] = values
         self.missing -= 1
 
     def whole(self) -> Any:

@@ -35,8 +35,8 @@ def _direct(
             for view, tensor in zip(views, tensors, strict=True):
                 view.copy_(tensor)
         incoming = [_room(layout, device) for layout in layouts]
-    flats = ([flat for flat, _ in rooms] for rooms in (incoming, outgoing))
-    dist.all_to_all(*flats, group=comm.device_group(device))
+    group = comm.device_group(device)
+    dist.all_to_all([flat for flat, _ in incoming], [flat for flat, _ in outgoing], group=group)
     return [views for _, views in incoming]
 
 

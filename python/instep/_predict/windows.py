@@ -104,7 +104,7 @@ def predict_windows(
         replica = Replica(fn, model, eval)
         batches = WindowBatches(volumes, key, size, overlap, batch_size)
         if margin is not None:
-            margin = one_or_each("margin", margin, lambda *given: checks.integer(*given, 0))
+            margin = one_or_each("margin", margin, lambda name, each: checks.integer(name, each, 0))
             batches.start(margin)
         call.count = drawn_seed(comm)
         call.terms.update(root=root, gaussian=gaussian, margin=margin, post=post is not None)
