@@ -108,19 +108,15 @@ class Modes(Case):
             "gossip": self.gossip,
         }
 
-    def train(
-        self, model: nn.Module, turn: int, scale: float = 1, **options: Callable[[], None]
-    ) -> int:
+    def train(self, model: nn.Module, turn: int, **options: Callable[[], None]) -> int:
         # A falling rate keeps the last few updates from pulling the model towards their clients.
-        lr = 0.2 * scale * (1 - turn / self.turns)
+        lr = 0.2 * (1 - turn / self.turns)
         return self.take_turn(model, self.own, self.options.steps, lr, **options)
 
     def gossip(self, model: nn.Module) -> Iterator[float]:
-        gossip = federated.Gossip(model)
-        # Gossip counts the ranks alike, so larger steps stand in for a larger weight.
-        relative_size = len(self.own) * instep.world_size() / len(self.y)
+        gossip = federated.Gossip(model, samples=len(self.own))
         for turn in range(self.turns):
-            self.train(model, turn, relative_size, after_step=gossip.step)
+            self.train(model, turn, after_step=gossip.step)
             yield turn + 1
         gossip.finish()
 
@@ -134,8 +130,8 @@ class Slow(Case):
         per_turn = SLOWDOWN * self.slowest + 1  # So all runs take about the same time.
         return {
             "rounds": self.in_rounds(self.train),
-            "FedBuff": self.at_own_pace(self.train, per_turn),
-            "Latest": self.at_own_pace(self.train, per_turn, strategy=federated.Latest()),
+            "FedBuff": self.at_own_pace(self.train, per_turn, strategy=federated.FedBuff()),
+            "Latest": self.at_own_pace(self.train, per_turn),
         }
 
     def train(self, model: nn.Module, client: federated.Client) -> int:

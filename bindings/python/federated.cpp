@@ -179,6 +179,7 @@ void bind_asynchronous(const py::module_& module) {
   py::class_<ModelServer>(module, "ModelServer")
       .def(py::init<RunChannel, detail::Ledger, std::int64_t>())
       .def("submit", submit_to<ModelServer, &ModelServer::submit>)
+      .def("drop", &ModelServer::drop, py::call_guard<py::gil_scoped_release>())
       .def("ledger", &ModelServer::ledger, py::call_guard<py::gil_scoped_release>())
       .def("finish", [](ModelServer& self, py::handle model) {
         const std::span<double> last = vector_of(model);
@@ -195,14 +196,17 @@ auto on_model(detail::PushSum& self, py::handle objects) {
 void bind_gossip(const py::module_& module) {
   using detail::PushSum;
   py::class_<PushSum>(module, "PushSum")
-      .def(py::init([](const Group& group, const std::vector<int>& hops, std::size_t parameters,
-                       std::int64_t share_tag, std::int64_t receipt_tag) {
-        return std::make_unique<PushSum>(group, hops, parameters, share_tag, receipt_tag,
+      .def(py::init([](const Group& group, const std::vector<int>& hops,
+                       std::vector<double> samples, std::size_t parameters, std::int64_t share_tag,
+                       std::int64_t receipt_tag, std::int64_t notice_tag) {
+        return std::make_unique<PushSum>(group, hops, std::move(samples), parameters,
+                                         PushSum::Tags{share_tag, receipt_tag, notice_tag},
                                          options_for("Gossip()"));
       }))
       .def("start_from", on_model<&PushSum::start_from>)
       .def("find_diverged", on_model<&PushSum::find_diverged>)
       .def("step", on_model<&PushSum::step>)
+      .def("give_notice", &PushSum::give_notice, py::call_guard<py::gil_scoped_release>())
       .def("finish", on_model<&PushSum::finish>)
       .def("weight", &PushSum::weight);
 }

@@ -107,13 +107,14 @@ void require_length(std::size_t actual, std::size_t expected) {
 }
 
 /// Whether all are finite, with integer operations that the compiler can vectorise.
-bool all_finite(std::span<const double> values) {
-  constexpr std::uint64_t exponent = 0x7FFULL << 52U;
-  std::uint64_t carries = 0;
-  for (const double value : values) {
-    carries |= (std::bit_cast<std::uint64_t>(value) & exponent) + (1ULL << 52U);
-  }
-  return carries >> 63U == 0;
+template <class Bits, class Real>
+bool all_finite(const Real* values, std::size_t count) {
+  constexpr auto exponent = std::bit_cast<Bits>(std::numeric_limits<Real>::infinity());
+  constexpr auto one = std::bit_cast<Bits>(std::numeric_limits<Real>::min());
+  Bits carries = 0;
+  for (std::size_t i = 0; i < count; ++i)
+    carries |= (std::bit_cast<Bits>(values[i]) & exponent) + one;
+  return carries >> (std::numeric_limits<Bits>::digits - 1) == 0;
 }
 
 /// The first tensor with a number that is not finite, and for which `counts(number, place)`.
@@ -122,9 +123,11 @@ std::optional<std::size_t> find_not_finite(Tensors tensors, Counts counts) {
   std::optional<std::size_t> found;
   Tile wide;
   for_each_piece(tensors, [&](const Piece& piece) {
+    const auto* const floats = reinterpret_cast<const float*>(piece.data);
     if (found) return;
+    if (piece.dtype == DType::float32 && all_finite<std::uint32_t>(floats, piece.count)) return;
     widen(piece, wide.data());
-    if (all_finite({wide.data(), piece.count})) return;
+    if (all_finite<std::uint64_t>(wide.data(), piece.count)) return;
     for (std::size_t i = 0; i < piece.count; ++i) {
       if (!std::isfinite(wide[i]) && counts(wide[i], piece.offset + i)) found = piece.tensor;
     }
@@ -184,7 +187,10 @@ void read_changes(Tensors tensors, std::span<double> values, double gain) {
     widen(piece, now.data());
     for (std::size_t i = 0; i < piece.count; ++i) {
       if (now[i] == before[i]) continue;
-      kept[i] = std::isinf(before[i]) ? now[i] : now[i] + ((gain - 1) * (now[i] - before[i]));
+      const double step = now[i] - before[i];
+      // A damped change may be below the tensor's precision, so those have to add up in `kept`.
+      const double moved = gain < 1 ? kept[i] + (gain * step) : now[i] + ((gain - 1) * step);
+      kept[i] = std::isinf(before[i]) ? now[i] : moved;
     }
   });
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
+#include <tuple>
 #include <utility>
 
 #include "federated/flat.hpp"
@@ -10,22 +10,60 @@
 namespace instep::detail {
 namespace {
 
-/// An update averages its cohort anew, and then the cohorts. Subtracting the old model from one
-/// running sum would be quicker, but a huge value would leave its rounding error there for good.
-constexpr std::int64_t clients_per_cohort = 32;
+/// Once a sum is this much smaller than its peak, what is left of the peak's rounding could show.
+constexpr double most_shrinkage = 0x1p30;
 
-GlobalModel::Weighted mean_of(const auto& entries, std::size_t length) {
-  double total = 0;
-  for (const auto& [key, entry] : entries) total += entry.weight;
-  std::vector<double> mean(length);
-  for (const auto& [key, entry] : entries) {
-    for (std::size_t i = 0; i < length; ++i) mean[i] += entry.weight * (*entry.values)[i];
-  }
-  for (double& value : mean) value /= total;
-  return {std::make_shared<std::vector<double>>(std::move(mean)), total};
+/// The weight follows the model's own numbers.
+double term_of(const LatestMean::Weighted& entry, std::size_t index) {
+  if (!entry.values) return 0;
+  return index < entry.values->size() ? entry.weight * (*entry.values)[index] : entry.weight;
+}
+
+/// The rounded sum and its error (Knuth's TwoSum).
+std::pair<double, double> two_sum(double one, double other) {
+  const double sum = one + other;
+  const double part = sum - one;
+  return {sum, (one - (sum - part)) + (other - part)};
 }
 
 }  // namespace
+
+void LatestMean::Sum::add(double term) {
+  const auto [sum, error] = two_sum(high, term);
+  std::tie(high, low) = std::isfinite(sum) ? two_sum(sum, low + error) : std::pair(sum, 0.0);
+}
+
+LatestMean::Sum LatestMean::sum_anew(std::size_t index) const {
+  Sum sum;
+  for (const auto& [client, entry] : models_) sum.add(term_of(entry, index));
+  return sum;
+}
+
+void LatestMean::replace(std::int64_t client, const Weighted& entry) {
+  const Weighted old = std::exchange(models_[client], entry);
+  if (entry.values) {
+    sums_.resize(entry.values->size() + 1);
+  } else {
+    models_.erase(client);
+  }
+  for (std::size_t index = 0; index < sums_.size(); ++index) {
+    Sum& sum = sums_[index];
+    const double gone = term_of(old, index);
+    const double come = term_of(entry, index);
+    if (gone == come || (std::isinf(come) && come == sum.high)) continue;  // As in a mask.
+    sum.add(come);
+    sum.add(-gone);
+    sum.peak = std::max({sum.peak, std::abs(gone), std::abs(come)});
+    if (!(sum.peak <= most_shrinkage * std::abs(sum.high))) sum = sum_anew(index);
+  }
+}
+
+std::vector<double> LatestMean::mean() const {
+  std::vector<double> values(sums_.size() - 1);
+  const double total = sums_.back().high;
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = sums_[i].high / total;
+  return values;
+}
 
 GlobalModel::GlobalModel(std::span<const double> start, UpdateRule rule)
     : rule_(rule), values_(std::make_shared<std::vector<double>>(start.begin(), start.end())) {}
@@ -35,8 +73,7 @@ void GlobalModel::add(std::int64_t client, std::span<const double> update, doubl
   if (update.size() != values_->size()) throw std::invalid_argument("an update has another length");
   if (rule_.kind == UpdateRule::Kind::latest) {
     set_latest(client, update, weight);
-    values_ = mean_of(cohort_means_, update.size()).values;
-    ++version_;
+    publish(latest_.mean());
     return;
   }
   const double freshness = std::pow(1 + static_cast<double>(staleness), -rule_.staleness_exponent);
@@ -55,11 +92,14 @@ void GlobalModel::add(std::int64_t client, std::span<const double> update, doubl
 
 void GlobalModel::set_latest(std::int64_t client, std::span<const double> model, double weight) {
   if (model.size() != values_->size()) throw std::invalid_argument("a model has another length");
-  latest_[client] = {std::make_shared<std::vector<double>>(model.begin(), model.end()), weight};
-  const std::int64_t first = client - (client % clients_per_cohort);
-  const std::ranges::subrange cohort(latest_.lower_bound(first),
-                                     latest_.lower_bound(first + clients_per_cohort));
-  cohort_means_[first] = mean_of(cohort, model.size());
+  latest_.replace(client,
+                  {std::make_shared<std::vector<double>>(model.begin(), model.end()), weight});
+}
+
+void GlobalModel::drop(std::int64_t client) {
+  if (!latest().contains(client)) return;
+  latest_.replace(client, {});
+  if (!latest().empty()) publish(latest_.mean());
 }
 
 void GlobalModel::flush() {
@@ -79,7 +119,7 @@ void GlobalModel::publish(std::vector<double> values) {
   ++version_;
 }
 
-void copy_model(const GlobalModel::Snapshot& snapshot, std::span<double> model) {
+void copy_model(const Snapshot& snapshot, std::span<double> model) {
   if (model.size() != snapshot->size()) throw std::invalid_argument("a model has another length");
   std::ranges::copy(*snapshot, model.begin());
 }

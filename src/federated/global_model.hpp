@@ -24,15 +24,41 @@ struct UpdateRule {
   std::size_t parameter_length = 0;
 };
 
-/// A copy shares the vectors that never change.
-class GlobalModel {
+using Snapshot = std::shared_ptr<const std::vector<double>>;
+
+/// The weighted mean of each client's newest model. Replacing one costs the same for any number.
+class LatestMean {
  public:
-  using Snapshot = std::shared_ptr<const std::vector<double>>;
   struct Weighted {
     Snapshot values;
     double weight = 0;
   };
 
+  /// An entry without values removes the client.
+  void replace(std::int64_t client, const Weighted& entry);
+  /// There must be a model.
+  [[nodiscard]] std::vector<double> mean() const;
+  [[nodiscard]] const std::map<std::int64_t, Weighted>& models() const { return models_; }
+
+ private:
+  /// A running sum of twice float64's precision.
+  struct Sum {
+    double high = 0;
+    double low = 0;
+    double peak = 0;  ///< The largest term that has come or gone, which bounds the error.
+
+    void add(double term);
+  };
+
+  [[nodiscard]] Sum sum_anew(std::size_t index) const;
+
+  std::map<std::int64_t, Weighted> models_;
+  std::vector<Sum> sums_;  ///< The last is of the weights.
+};
+
+/// A copy shares the vectors that never change.
+class GlobalModel {
+ public:
   GlobalModel(std::span<const double> start, UpdateRule rule);
 
   /// `staleness` counts the versions since the one that the client started from.
@@ -40,6 +66,8 @@ class GlobalModel {
            std::int64_t staleness);
   /// Replaces one of `latest()`. By itself it makes no new version, so a checkpoint can use it.
   void set_latest(std::int64_t client, std::span<const double> model, double weight);
+  /// The client's model counts no more, until it sends another.
+  void drop(std::int64_t client);
   /// Applies what is buffered.
   void flush();
 
@@ -47,7 +75,7 @@ class GlobalModel {
   [[nodiscard]] Snapshot snapshot() const { return values_; }
   [[nodiscard]] std::int64_t version() const { return version_; }
   /// By client; empty under the other rules.
-  [[nodiscard]] const std::map<std::int64_t, Weighted>& latest() const { return latest_; }
+  [[nodiscard]] const auto& latest() const { return latest_.models(); }
 
  private:
   void publish(std::vector<double> values);
@@ -58,10 +86,9 @@ class GlobalModel {
   std::vector<double> sum_;
   double total_ = 0;
   std::int64_t buffered_ = 0;
-  std::map<std::int64_t, Weighted> latest_;
-  std::map<std::int64_t, Weighted> cohort_means_;
+  LatestMean latest_;
 };
 
-void copy_model(const GlobalModel::Snapshot& snapshot, std::span<double> model);
+void copy_model(const Snapshot& snapshot, std::span<double> model);
 
 }  // namespace instep::detail

@@ -88,10 +88,15 @@ Receipt ModelServer::submit(const Submission& submission, std::span<double> mode
   std::unique_lock lock(mutex_);
   if (error_) std::rethrow_exception(error_);
   Receipt receipt = take(submission);
-  const GlobalModel::Snapshot snapshot = ledger_.model.snapshot();
+  const Snapshot snapshot = ledger_.model.snapshot();
   lock.unlock();
   if (receipt.version != submission.version) copy_model(snapshot, model);
   return receipt;
+}
+
+void ModelServer::drop(std::int64_t client) {
+  const std::scoped_lock lock(mutex_);
+  ledger_.model.drop(client);
 }
 
 Ledger ModelServer::ledger() {
@@ -130,8 +135,7 @@ void ModelServer::serve(bool in_background) {
       const GroupState& group_state = *core.parts().group_state;
       if (group_state.messages_have_failed() || !group_state.departures({0}).empty()) throw;
       lock.lock();
-      for (const int rank : error.ranks())
-        statuses_.at(static_cast<std::size_t>(rank)) = Status::lost;
+      for (const int rank : error.ranks()) lose(rank);
       end_if_starved();
     }
   }
@@ -152,7 +156,7 @@ bool ModelServer::answer(int rank) {
     return true;
   }
   const Receipt receipt = take({inbox_, request.weight, request.version, request.client, state});
-  const GlobalModel::Snapshot snapshot = ledger_.model.snapshot();
+  const Snapshot snapshot = ledger_.model.snapshot();
   lock.unlock();
 
   const Reply reply{receipt.number,       receipt.staleness,    receipt.version,
@@ -186,6 +190,15 @@ Receipt ModelServer::take(const Submission& submission) {
   receipt.over = over_;
   receipt.lost = ranks_that_are(Status::lost);
   return receipt;
+}
+
+void ModelServer::lose(int rank) {
+  statuses_.at(static_cast<std::size_t>(rank)) = Status::lost;
+  if (over_) return;
+  for (std::int64_t client = rank; client < std::ssize(ledger_.clients);
+       client += std::ssize(statuses_)) {
+    ledger_.model.drop(client);
+  }
 }
 
 void ModelServer::end_if_starved() {

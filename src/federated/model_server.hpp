@@ -65,6 +65,9 @@ class ModelServer {
   /// Rank 0's own submit_update.
   Receipt submit(const Submission& submission, std::span<double> model);
 
+  /// For a client that is lost although its rank is not.
+  void drop(std::int64_t client);
+
   /// As it would be if the run ended now.
   Ledger ledger();
 
@@ -85,6 +88,7 @@ class ModelServer {
 
   // These need the lock.
   Receipt take(const Submission& submission);
+  void lose(int rank);
   void end_if_starved();
   void end_run();
   [[nodiscard]] std::vector<int> ranks_that_are(Status wanted) const;

@@ -10,18 +10,26 @@
 
 namespace instep::detail {
 
-/// A rank holds a weight, at first 1, and an estimate of the mean; their product is its mass. It
-/// gives away up to half at a time; the sum over the ranks and the shares in flight never changes.
+/// A rank holds a weight, at first its quota, and an estimate of the mean; their product is its
+/// mass. It gives away up to half at a time; the sum over the ranks and the shares in flight never
+/// changes. The quotas follow the ranks' samples, and are 1 on average.
 class PushSum {
  public:
+  struct Tags {
+    std::int64_t share, receipt, notice;
+  };
+
   /// Shares go to the ranks `hops` further on, in turn. Each edge carries one share at a time.
   /// A model's first `parameters` tensors are trained; the rest are buffers.
-  PushSum(Group group, const std::vector<int>& hops, std::size_t parameters, std::int64_t share_tag,
-          std::int64_t receipt_tag, CallOptions options);
+  PushSum(Group group, const std::vector<int>& hops, std::vector<double> samples,
+          std::size_t parameters, Tags tags, CallOptions options);
 
   /// Local. The estimate takes the changes in `model` and the shares that have come, and `model`
   /// becomes the estimate. False, with nothing done, if `model` has diverged.
   bool step(flat::Tensors model);
+
+  /// Local. Tells the others that this rank takes no more steps; finish() does so at the latest.
+  void give_notice();
 
   /// Collective. Every `model` becomes the mean, from which stepping may start again.
   void finish(flat::Tensors model);
@@ -34,7 +42,7 @@ class PushSum {
   void start_from(flat::Tensors model);
 
  private:
-  /// The estimate, then the weight. The weight 0 closes an edge.
+  /// The estimate, then `counted_`, then the weight. The weight 0 closes an edge.
   using Payload = std::shared_ptr<std::vector<double>>;
 
   struct Edges {
@@ -46,6 +54,11 @@ class PushSum {
   };
 
   void read_training(flat::Tensors model, double gain);
+  void hear(const Edges& edges);
+  void take_notice(int rank);
+  [[nodiscard]] bool is_active(int rank) const;
+  /// From 0 to 1: how much of its training a rank may keep, given how far the others have come.
+  [[nodiscard]] double pace() const;
   void listen(Edges& edges);
   /// Mixes in the share that has come. False if it closed the edge.
   bool take(Edges& edges);
@@ -55,13 +68,17 @@ class PushSum {
   Work send(const Payload& share, int to);
 
   Group group_;
+  std::size_t rank_;
+  std::vector<double> quotas_;
   std::size_t parameters_;
-  std::int64_t share_tag_;
-  std::int64_t receipt_tag_;
+  Tags tags_;
   CallOptions options_;
   std::vector<Edges> edges_;
   std::size_t turn_ = 0;
   std::vector<double> estimate_;
+  std::vector<double> counted_;  ///< How many steps of each rank have counted, as far as is known.
+  std::vector<int> active_;      ///< The other ranks that have given no notice.
+  bool has_given_notice_ = false;
   double weight_ = 1;
 };
 

@@ -21,6 +21,59 @@ inline void raise_level(double& high, double& low, std::uint8_t& level, std::uin
   level = needed;
 }
 
+/// What add() does for finite terms and levels, without branches or tables, so that it vectorises.
+[[gnu::always_inline]] inline void add_finite(const double* __restrict values, std::size_t count,
+                                              double weight, std::uint32_t width,
+                                              double* __restrict high, double* __restrict low,
+                                              std::uint8_t* __restrict levels) {
+  const std::uint32_t reciprocal = ((1U << 20U) / width) + 1;  // Exact for 12-bit dividends.
+  for (std::size_t i = 0; i < count; ++i) {
+    const double term = weight * values[i];
+    const auto exponent = static_cast<std::uint32_t>(std::bit_cast<std::uint64_t>(term) >> 52U);
+    const std::uint32_t needed = ((((exponent & 0x7FFU) + 52) * reciprocal) >> 20U) - 1;
+    const std::uint32_t before = levels[i];
+    const std::uint32_t level = std::max(before, needed);
+    const double old_high = high[i];
+    const double old_low = low[i];
+    const double moved = level == before + 1 ? old_high : 0;
+    const std::uint64_t bits = (std::uint64_t{(level * width) + 1} << 52U) | (1ULL << 51U);
+    const auto rounder = std::bit_cast<double>(bits);
+    const auto next_rounder = std::bit_cast<double>(bits + (std::uint64_t{width} << 52U));
+    const double upper = (term + next_rounder) - next_rounder;
+    high[i] = (level == before ? old_high : 0) + upper;
+    low[i] = (level == before ? old_low : moved) + (((term - upper) + rounder) - rounder);
+    levels[i] = static_cast<std::uint8_t>(level);
+  }
+}
+
+/// False, with nothing done, if a term or a level may be infinite.
+[[gnu::always_inline]] inline bool try_finite(std::span<const double> values, double weight,
+                                              std::uint32_t width, double* high, double* low,
+                                              std::uint8_t* levels) {
+  constexpr std::uint64_t exponent = 0x7FFULL << 52U;
+  constexpr std::uint64_t margin = 256ULL << 52U;  // More than any two bins.
+  std::uint64_t carries = 0;
+  for (const double value : values) {
+    carries |= (std::bit_cast<std::uint64_t>(weight * value) & exponent) + margin;
+  }
+  std::uint8_t highest = 0;
+  for (std::size_t i = 0; i < values.size(); ++i) highest = std::max(highest, levels[i]);
+  if (carries >> 63U != 0 || highest == std::numeric_limits<std::uint8_t>::max()) return false;
+  add_finite(values.data(), values.size(), weight, width, high, low, levels);
+  return true;
+}
+
+#ifdef __x86_64__
+[[gnu::target("avx2")]] bool try_with_avx2(auto... arguments) { return try_finite(arguments...); }
+#endif
+
+bool try_vectorised(auto... arguments) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return try_with_avx2(arguments...);
+#endif
+  return try_finite(arguments...);
+}
+
 }  // namespace
 
 ReproducibleSum::ReproducibleSum(std::span<double> room)
@@ -33,6 +86,7 @@ void ReproducibleSum::reset(std::size_t terms) {
   // A part is at most half a unit of the next bin, and all of them must fit into 53 bits.
   const int width =
       std::clamp(std::countl_zero(std::uint64_t{terms}) - 10, narrowest_bin, widest_bin);
+  width_ = static_cast<std::uint32_t>(width);
   for (int bin = 0; bin * width <= highest_place; ++bin) {
     rounders_[static_cast<std::size_t>(bin)] = std::ldexp(1.5, (bin * width) - 1022);
   }
@@ -51,6 +105,7 @@ void ReproducibleSum::add(std::size_t first, std::span<const double> values, dou
   const std::span<double> high = high_.subspan(first);
   const std::span<double> low = low_.subspan(first);
   const std::span<Level> levels = std::span(levels_).subspan(first);
+  if (try_vectorised(values, weight, width_, high.data(), low.data(), levels.data())) return;
   for (std::size_t i = 0; i < values.size(); ++i) {
     const double term = weight * values[i];
     const Level needed = level_of_exponent_[(std::bit_cast<std::uint64_t>(term) >> 52U) & 0x7FFU];
@@ -72,7 +127,8 @@ void ReproducibleSum::add(flat::Tensors tensors, double weight) {
 }
 
 void ReproducibleSum::finish(Group& group, const CallOptions& options) {
-  for (std::size_t first = 0; first < levels_.size(); first += highest_.size()) {
+  for (std::size_t first = 0; group.size() > 1 && first < levels_.size();
+       first += highest_.size()) {
     const std::span batch(highest_.data(), std::min(highest_.size(), levels_.size() - first));
     std::copy_n(&levels_[first], batch.size(), batch.begin());
     group.all_reduce(batch, Op::max, options);

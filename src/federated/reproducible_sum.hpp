@@ -37,6 +37,7 @@ class ReproducibleSum {
   std::span<double> low_;
   std::vector<Level> levels_;
   std::vector<Level> highest_;  ///< Over the ranks, for a batch of elements.
+  std::uint32_t width_ = 1;     ///< Of a bin, in binary places.
   std::array<Level, 2048> level_of_exponent_{};
   /// Adding and then subtracting a bin's rounder cuts off all below that bin.
   std::array<double, infinite + 1> rounders_{};

@@ -171,7 +171,7 @@ def test_unusable_updates_do_not_count_and_cannot_spin_for_ever(tmp_path):
     def job():
         model = Numbers()
         for update in federated.asynchronous(
-            model, train, updates=5, strategy=federated.FedBuff(1)
+            model, train, updates=5, strategy=federated.FedBuff(1), keep_going=True
         ):
             assert update.rejected == (update.number is None) == (instep.rank() == 1)
             (tmp_path / "seen").touch()

@@ -75,6 +75,8 @@ def test_each_client_has_its_own_local_tensors_and_metrics_are_weighted():
     assert first.metrics == pytest.approx({"own": 10 + 8 / 6, "rare": 7})
     values = last.evaluate(lambda model, client: (1, {client.id: model.own.value}))
     assert values == {0: 10, 1: 12, 2: 14}
+    each = last.evaluate(lambda model, _: (1, {"own": model.own.value}), each=True)
+    assert each == {id: {"own": value} for id, value in values.items()}
     assert (model.own.value, model.shared.value) == (10, pytest.approx(16 / 6))
     assert pickle.loads(pickle.dumps(last)) == last and dataclasses.asdict(last)["weight"] == 6
     assert last.epsilon is None
@@ -218,7 +220,7 @@ def test_a_damaged_or_missing_client_file_is_named(tmp_path):
     with pytest.raises(ValueError, match=f"{path.name} is damaged"):
         personal(2, tmp_path)
     path.unlink()
-    with pytest.raises(FileNotFoundError, match=path.name):
+    with pytest.raises(ValueError, match=r"rounds\.clients does not hold the 3 files"):
         personal(2, tmp_path)
 
 
@@ -232,3 +234,89 @@ def test_each_clients_test_set_has_its_mix_of_classes():
         assert (test_labels[test].bincount(minlength=4) - wanted).abs().max() <= 1
     with pytest.raises(ValueError, match="test_labels has the class 9"):
         federated.partition(labels, 2, test_labels=[0, 9])
+
+
+def test_a_finished_checkpoint_can_be_evaluated(tmp_path):
+    def job():
+        done = federated.rounds(
+            Numbers(),
+            lambda model, c: add_one(model, c) + c.id,
+            rounds=2,
+            clients=3,
+            local="w",
+            checkpoint=tmp_path,
+        )
+        return len(list(done)), done.evaluate(lambda model, _: (1, {"w": model.value}), each=True)
+
+    values = {id: {"w": 2} for id in range(3)}
+    assert job() == (2, values)
+    assert run(job, 2) == [(0, values)] * 2
+    with pytest.raises(ValueError, match="no finished round"):
+        federated.rounds(Numbers(), add_one, rounds=0).evaluate(add_one)
+
+
+def test_insteps_calls_act_alone_inside_a_client():
+    def seen(model, client):
+        batches = instep.Loader(range(8 + client.id), global_batch_size=4)
+        return 1, {"samples": sum(len(x) for x, _ in batches), "ranks": len(instep.all_gather(0))}
+
+    def job():
+        (only,) = federated.rounds(Numbers(), seen, rounds=1)
+        updates = [u.metrics["ranks"] for u in federated.asynchronous(Numbers(), seen, updates=2)]
+        return only.metrics, only.evaluate(seen), set(updates) <= {1}
+
+    alone = {"samples": 8.5, "ranks": 1}
+    assert run(job, 2) == [(alone, alone, True)] * 2
+
+
+def test_generator_objects_are_seeded_for_each_turn_and_put_back():
+    def draws(fraction):
+        def train(model, client):
+            seen[client.id] = own.random(), torch.rand((), generator=model.generator).item()
+            return 1
+
+        seen, own, model = {}, np.random.default_rng(), Numbers()
+        model.generator, before = torch.Generator(), own.bit_generator.state
+        list(federated.rounds(model, train, rounds=1, clients=6, fraction=fraction))
+        assert own.bit_generator.state == before
+        return seen
+
+    everyone = draws(1.0)
+    assert len({draw for pair in everyone.values() for draw in pair}) == 12
+    assert draws(0.5).items() < everyone.items()
+
+
+@pytest.mark.parametrize("call", ["rounds", "asynchronous"])
+def test_a_client_that_keeps_giving_nan_ends_the_run_unless_that_is_allowed(call):
+    def train(model, client):
+        model.w.data += math.nan if client.id == 1 and client.round != 1 else 1
+        return 1
+
+    def start(**options):
+        goal = {"rounds": 6} if call == "rounds" else {"updates": 8}
+        return getattr(federated, call)(Numbers(), train, clients=2, **goal, **options)
+
+    with pytest.warns(UserWarning, match="client 1 left NaN"):
+        assert sum(bool(each.rejected) for each in start(keep_going=True)) >= 5
+        done = []
+        with pytest.raises(ValueError, match=r"client 1 has left NaN .* in 3 turns in a row"):
+            done.extend(start())
+    assert sum(bool(each.rejected) for each in done) == 3
+
+
+def test_only_their_user_can_read_the_clients_files(tmp_path):
+    personal(1, tmp_path)
+    (folder := tmp_path / "rounds.clients").chmod(0o755)  # As an earlier release left it.
+    personal(2, tmp_path)
+    assert {path.stat().st_mode & 0o77 for path in (folder, *folder.iterdir())} == {0}
+
+
+def test_what_a_killed_save_has_left_goes_before_the_next_is_written(tmp_path):
+    expected = personal(2)[0]
+    personal(1, tmp_path)
+    kept = set((folder := tmp_path / "rounds.clients").iterdir())
+    for name in ("0-2-0000abcd.pt", "4-2-0000abcd.pt", ".3-2-0000abcd.pt.0.part"):
+        (folder / name).write_bytes(b"of the lost round")
+    personal(1, tmp_path)
+    assert set(folder.iterdir()) == kept
+    assert personal(2, tmp_path)[0] == expected[1:]

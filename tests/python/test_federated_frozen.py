@@ -114,3 +114,48 @@ def test_asynchronous_leaves_a_base_alone_until_a_client_changes_it(tmp_path):
     assert (tmp_path / "asynchronous.pt").stat().st_size < 20_000
     (first, moved), (second, alike) = run(job, 2, 40)
     assert sorted(first + second) == list(range(10, 40)) and moved == alike > 15
+
+
+def test_one_element_that_is_written_through_data_is_found():
+    def train(model, client):
+        model.base.data[101, 7] += client.id + 1
+        return 1
+
+    list(federated.rounds(model := adapted(), train, rounds=2, clients=2))
+    assert (model.base - adapted().base).sum().item() == pytest.approx(3)
+
+
+def test_a_slow_clients_model_still_counts_after_a_thaw(tmp_path):
+    def train(model, client):
+        model.adapter.data.fill_(client.id)
+        if client.round and client.id:
+            model.base.data += 3
+        return int(client.id == 1 or not client.round)
+
+    for updates in (3, 4):
+        model = adapted()
+        list(federated.asynchronous(model, train, updates=updates, clients=2, checkpoint=tmp_path))
+        assert model.adapter[0] == 0.5
+    assert (model.base - adapted().base).mean().item() == pytest.approx((1.5 + 3) / 2)
+
+
+@pytest.mark.parametrize("call", ["average", "Gossip"])
+def test_a_mean_of_the_ranks_sends_only_frozen_parameters_that_differ(call):
+    def job():
+        model = adapted(0, torch.float8_e4m3fn)  # It has no arithmetic, so it cannot be in the sum.
+        model.other = nn.Parameter(torch.zeros(3), requires_grad=False)
+        gossip = (
+            federated.Gossip(model, samples=1 + 2 * instep.rank()) if call == "Gossip" else None
+        )
+        model.adapter.data += 4 * instep.rank()
+        model.other.data += 8 * instep.rank()
+        if gossip:
+            model.other.requires_grad_(True)
+            with pytest.raises(ValueError, match="'other' was frozen when"):
+                gossip.step()
+            gossip.finish()
+        else:
+            federated.average(model, 1 + 2 * instep.rank())
+        return model.adapter[0].item(), model.other[0].item()
+
+    assert run(job, 2) == [(3, 6)] * 2

@@ -127,3 +127,43 @@ def test_a_dead_peer_is_named_by_step():
 
     error = launch(job, 2, limit=20)[0].error
     assert isinstance(error, instep.PeerLostError) and error.ranks == [1]
+
+
+@pytest.mark.parametrize(
+    ("samples", "steps", "optimum"),
+    [
+        ((1, 1), (20, 1), 0.5),
+        ((1, 3), (1, 1), 0.75),
+        ((1, 3), (10, 1), 0.75),
+        ((4, 1), (1, 5), 0.2),
+    ],
+)
+def test_a_rank_counts_by_its_samples_at_any_pace(samples, steps, optimum):
+    def job():
+        rank, model = instep.rank(), Numbers(0.5)
+        gossip = federated.Gossip(model, samples=samples[rank])
+        for _ in range(100):
+            for _ in range(steps[rank]):
+                model.w.data += (rank - model.w.data) / 20  # Its own optimum is its rank.
+                gossip.step()
+            instep.barrier()
+        gossip.finish()
+        return model.value
+
+    assert run(job, 2) == pytest.approx([optimum] * 2, abs=0.06)
+
+
+@pytest.mark.parametrize(("samples", "steps"), [((1, 1), (0, 200)), ((1, 100), (5, 200))])
+def test_a_rank_that_is_done_holds_back_none_with_more_samples(samples, steps):
+    def job():
+        rank, model = instep.rank(), Numbers()
+        gossip = federated.Gossip(model, samples=samples[rank])
+        for step in range(steps[rank]):
+            time.sleep(0.3 * (step == 0 and rank == 1))
+            model.w.data += 1
+            gossip.step()
+        reached = model.value
+        gossip.finish()
+        return reached
+
+    assert run(job, 2)[1] > 150

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import pickle
 import sys
@@ -17,7 +18,8 @@ from instep.federated import Privacy
 def changes(privacy, train=lambda *_: 1, length=5, **options):
     """Each round's clients, and what it did to the model."""
     model, history = Numbers(length=length), []
-    records = federated.rounds(model, train, privacy=privacy, **options)
+    privacy = dataclasses.replace(privacy, reveal=True)
+    records = federated.rounds(model, train, privacy=privacy, keep_going=True, **options)
     before = model.w.detach().clone()
     for round in records:
         history.append((round.clients, (model.w - before).tolist()))
@@ -77,21 +79,42 @@ def test_only_a_seed_makes_a_run_repeat_and_a_resume_takes_new_noise(tmp_path):
     assert len({round(change[0] - change[1], 12) for each in runs for _, change in each}) == 16
 
 
-def test_nothing_uncovered_reaches_the_model():
+def test_a_change_that_privacy_cannot_cover_is_refused_by_name():
     def train(model, client):
-        model[0].requires_grad_(True)
-        return kit.train(model, client)
+        return kit.train(model.requires_grad_(True), client)
 
-    model, before = network(), network()
+    def start(model, **options):
+        list(federated.rounds(model, train, rounds=1, privacy=Privacy(1, 1, 0.1), **options))
+
+    with pytest.raises(ValueError, match=r"changes the buffer '1\.running_mean'"):
+        start(model := network())
     model[0].requires_grad_(False)
-    with pytest.warns(UserWarning) as caught:
-        list(federated.rounds(model, train, rounds=2, clients=3, privacy=Privacy(1, 1, 0.1)))
-    said = [str(each.message) for each in caught]
-    assert any("buffers is discarded" in each for each in said), said
-    assert any("to the frozen '0." in each for each in said), said
-    old = before.state_dict()
-    changed = {name for name, each in model.state_dict().items() if not each.equal(old[name])}
-    assert changed == {"1.weight", "1.bias", "3.weight", "3.bias"}
+    with pytest.raises(ValueError, match=r"changes the frozen '0\."):
+        start(model, local=["1.*"])
+    kit.assert_close(kit.copy_of(model), kit.copy_of(network()), 0)
+    start(network(), local=["1.*"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_round_shows_nothing_without_noise_unless_asked_to():
+    def train(model, client):
+        model.w.data += math.nan if client.id else 1
+        return 1234, {"share_ill": 0.731}
+
+    def only(**options):
+        privacy = Privacy(1, 1, 0.1, **options)
+        return next(federated.rounds(Numbers(), train, rounds=1, clients=2, privacy=privacy))
+
+    veiled = only()
+    for name in ("clients", "rejected", "failed", "weight", "metrics"):
+        with pytest.raises(ValueError, match=rf"round\.{name} gets no noise.*reveal=True"):
+            getattr(veiled, name)
+    with pytest.raises(ValueError, match="gets no noise"):
+        veiled.evaluate(train)
+    assert repr(veiled) == "Round(number=0)" and b"share_ill" not in pickle.dumps(veiled)
+    assert pickle.loads(pickle.dumps(veiled)) == veiled and veiled.epsilon > 0
+    with pytest.warns(UserWarning, match="client 1 left NaN"):
+        assert only(reveal=True).metrics == {"share_ill": 0.731}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
+import copy
 import math
 import random
+import shutil
 import time
 
 import numpy as np
@@ -329,8 +331,8 @@ def test_an_unsuitable_checkpoint_is_refused_and_kept(tmp_path):
         with pytest.raises(ValueError, match=words):
             start(**options)
     assert path.read_bytes() == good
-    torch.save({**torch.load(path), "version": 3}, path)
-    with pytest.raises(ValueError, match="format version 3"):
+    torch.save({**torch.load(path), "version": 4}, path)
+    with pytest.raises(ValueError, match="format version 4"):
         start()
     path.write_bytes(good[:100])
     with pytest.raises(ValueError, match="is damaged"):
@@ -345,16 +347,23 @@ def test_a_state_that_could_not_be_resumed_is_refused_at_once(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_other_settings_of_the_strategy_are_warned_of(tmp_path):
-    def start(mu):
-        strategy = federated.FedProx(mu)
+def test_other_settings_of_the_strategy_are_refused_unless_they_are_assigned(tmp_path):
+    def start(strategy, rounds):
         return federated.rounds(
-            network(), kit.train, rounds=1, strategy=strategy, checkpoint=tmp_path
+            model, kit.train, rounds=rounds, strategy=strategy, checkpoint=tmp_path
         )
 
-    list(start(0.01))
-    with pytest.warns(UserWarning, match=r"made with mu=0\.01, .* with mu=5\.0"):
-        start(5)
+    model = network()
+    list(start(federated.FedProx(0.01), 1))
+    for rounds in (1, 2):
+        with pytest.raises(ValueError, match=r"with mu=0\.01, but this one has mu=5\.0"):
+            start(federated.FedProx(5), rounds)
+    expected = copy.deepcopy(model)
+    list(federated.rounds(expected, kit.train, rounds=1, strategy=federated.FedProx(5)))
+    resumed = start(strategy := federated.FedProx(0.01), 2)
+    strategy.mu = 5
+    list(resumed)
+    assert_close(copy_of(model), copy_of(expected))
 
 
 def test_a_run_that_nothing_loops_over_is_warned_of():
@@ -364,23 +373,82 @@ def test_a_run_that_nothing_loops_over_is_warned_of():
         federated.asynchronous(Numbers(), add_one, updates=1)
 
 
-def test_scaffold_goes_on_unweighted_from_a_checkpoint_of_format_version_1(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_scaffold_takes_over_the_variates_of_an_earlier_format(version, tmp_path):
+    def train(model, client):
+        model.w.grad = torch.full_like(model.w, client.id)  # So that is its variate.
+        client.correct_gradients()
+        shifts[client.round, client.id] = model.w.grad[0].item() - client.id
+        return [10, 10, 60][client.id]
+
     def start(rounds):
         options = {"clients": 3, "strategy": federated.Scaffold(), "checkpoint": tmp_path}
-        return [
-            each.number for each in federated.rounds(network(), kit.train, rounds=rounds, **options)
-        ]
+        list(federated.rounds(Numbers(), train, rounds=rounds, **options))
 
+    shifts, weighted = {}, (10 + 2 * 60) / 80
     start(1)
     saved = torch.load(path := tmp_path / "rounds.pt")
-    controls = zip(*saved["strategy"]["clients"].values(), strict=True)
-    saved["strategy"]["server"] = [sum(each) / 3 for each in controls]
-    del saved["tuning"], saved["frozen"], saved["clients"], saved["strategy"]["weights"]
-    torch.save({**saved, "version": 1}, path)
-    with pytest.warns(UserWarning, match="unweighted control variate"):
-        assert start(3) == [1, 2]
-    state = torch.load(path)["strategy"]
-    torch.testing.assert_close(state["server"][0], sum(c[0] for c in state["clients"].values()) / 3)
+    shutil.rmtree(tmp_path / "rounds.clients")
+    del saved["files"], saved["remainders"]
+    state = saved["strategy"] = {"clients": {id: [Numbers(id).w.data] for id in range(3)}}
+    if version == 1:
+        state["server"] = [Numbers(1).w.data]
+        del saved["tuning"], saved["frozen"], saved["clients"]
+    else:
+        state |= {"server": [Numbers(weighted).w.data], "weights": {0: 10.0, 1: 10.0, 2: 60.0}}
+    torch.save({**saved, "version": version}, path)
+    start(2)
+    start(4)
+    for round, server in ((1, weighted if version == 2 else 1), (3, weighted)):
+        assert [shifts[round, id] + id for id in range(3)] == pytest.approx([server] * 3)
+    assert torch.load(path)["strategy"]["former"] == {}
+
+
+def test_the_main_file_does_not_grow_with_the_clients_that_have_trained(tmp_path):
+    options = {"clients": 400, "fraction": 0.02, "checkpoint": tmp_path}
+    records = federated.rounds(
+        network(),
+        lambda m, c: kit.train(m, federated.Client(c.id % 3, 0, 0)),
+        rounds=8,
+        strategy=federated.Scaffold(),
+        **options,
+    )
+    sizes = [(tmp_path / "rounds.pt").stat().st_size for _ in records]
+    assert sizes[-1] <= sizes[0] + 64
+
+
+@pytest.mark.parametrize("call", ["rounds", "asynchronous"])
+def test_changes_below_a_16_bit_floats_precision_add_up(call, tmp_path):
+    def train(model, client):
+        model.w.data[client.id] += 2**-5  # A tenth of it is less than half a step.
+        return 1
+
+    def trained(rounds, checkpoint=None):
+        model = Numbers(1, 10, torch.bfloat16)
+        goal = {"rounds": rounds} if call == "rounds" else {"updates": 10 * rounds}
+        list(getattr(federated, call)(model, train, clients=10, checkpoint=checkpoint, **goal))
+        return model.w.tolist()
+
+    unbroken = trained(20)
+    assert min(unbroken) >= 1 + 20 * 2**-5 / 10 - 2**-7
+    trained(1, tmp_path)
+    assert trained(20, tmp_path) == pytest.approx(unbroken, abs=0 if call == "rounds" else 2**-7)
+
+
+@pytest.mark.parametrize("call", ["rounds", "asynchronous"])
+def test_the_loops_body_may_validate_in_half_precision_under_inference_mode(call):
+    def trained(validates):
+        model = network()
+        model[3].requires_grad_(False)
+        goal = {"rounds": 3} if call == "rounds" else {"updates": 3}
+        for each in getattr(federated, call)(model, kit.train, clients=2, **goal):
+            if validates and each.number < 2:
+                with torch.inference_mode():
+                    model.bfloat16().eval()(torch.ones(2, 4).bfloat16())
+                    model.double()
+        return copy_of(model)
+
+    assert_close(trained(True), trained(False), 0)
 
 
 def test_a_clients_draws_do_not_depend_on_the_clients_before_it():

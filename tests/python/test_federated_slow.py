@@ -1,19 +1,19 @@
 """`asynchronous` with clients of uneven speed, simulated clients, FedProx and checkpoints."""
 
+import math
 import time
 import warnings
 
 import pytest
+import torch
 
 import federated_kit as kit
 from federated_kit import Numbers, add_one, assert_close, copy_of, network
-from harness import die, launch, run
+from harness import die, launch, run, wait_for
 from instep import federated
 
 
-@pytest.mark.parametrize(
-    "strategy", [federated.Latest(), federated.FedBuff(), federated.FedAsync()], ids=repr
-)
+@pytest.mark.parametrize("strategy", [None, federated.FedBuff(), federated.FedAsync()], ids=repr)
 def test_a_slow_client_counts_by_its_weight_or_is_warned_of(strategy, tmp_path):
     def train(model, client):
         """Client 1 reports once, and client 0 all the other times."""
@@ -31,7 +31,7 @@ def test_a_slow_client_counts_by_its_weight_or_is_warned_of(strategy, tmp_path):
         return model.value, [str(each.message) for each in caught]
 
     (value, said), _ = run(job, 2)
-    if isinstance(strategy, federated.Latest):
+    if strategy is None:
         assert (value, said) == (1, [])
     else:
         assert "client 1 on rank 1 has 25% of the weight, but made 1 of 60 updates" in said[0]
@@ -105,3 +105,55 @@ def test_some_unusable_clients_do_not_end_the_run():
         return model.value
 
     assert run(job, 2) == [5, 5]
+
+
+def test_a_lost_clients_model_counts_no_more(tmp_path):
+    def train(model, client):
+        if client.id == 1 and client.round == 1:
+            (tmp_path / "dying").touch()
+            die()
+        if client.id == 0:
+            wait_for(tmp_path / "dying")
+        model.w.data.fill_(4 * client.id)
+        return 1
+
+    def job():
+        model = Numbers()
+        with warnings.catch_warnings(record=True):
+            for update in federated.asynchronous(model, train, updates=10**9):
+                if update.lost:
+                    break
+        return model.value
+
+    assert launch(job, 2)[0].value == 0
+
+
+def test_a_huge_or_infinite_value_leaves_no_trace_in_later_means():
+    def train(model, client):
+        passing = [1e300, 1e200, 1e290, 1e285, 1e280][client.round : client.round + 1]
+        model.w.data.fill_(passing[0] if passing and client.id == 2 else client.id / 3)
+        return 1 + client.id
+
+    model = Numbers()
+    model.register_buffer("mask", torch.tensor(-math.inf))
+    list(federated.asynchronous(model, train, updates=24, clients=4))
+    assert (model.value, model.mask) == (pytest.approx(20 / 30, rel=1e-15), -math.inf)
+
+
+@pytest.mark.parametrize("strategy", [federated.FedBuff(), federated.Latest()], ids=repr)
+def test_the_default_goes_on_from_a_checkpoint_of_format_version_2(strategy, tmp_path):
+    def start(updates, strategy=None):
+        model, options = Numbers(), {"clients": 2, "strategy": strategy, "checkpoint": tmp_path}
+        done = federated.asynchronous(model, add_one, updates=updates, **options)
+        return [each.number for each in done], model.value
+
+    start(2, federated.FedBuff())
+    saved = torch.load(path := tmp_path / "asynchronous.pt")
+    del saved["files"], saved["remainders"]
+    saved["strategy"] = {"turns": [1, 1], "latest": {}}
+    if is_latest := strategy == federated.Latest():
+        saved["strategy"]["latest"] = {id: (1.0, Numbers(1).w.data) for id in range(2)}
+        saved["settings"]["strategy"], saved["tuning"] = "Latest", {"mu": "0.0"}
+    torch.save({**saved, "version": 2}, path)
+    assert start(3) == ([2], 1.5 if is_latest else 2)
+    assert start(4) == ([3], 2.25 if is_latest else 2.5)

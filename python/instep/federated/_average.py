@@ -8,6 +8,7 @@ from instep import _core
 from instep._comm.communicator import Communicator
 from instep._job.lookup import Group, communicator_of
 from instep._support import checks
+from instep.federated._frozen import frozen_on_all, unlike_on_some
 from instep.federated._state import State
 
 _NAME = "average"
@@ -31,17 +32,29 @@ def average(model: nn.Module, weight: float, *, group: Group = None) -> None:
         MismatchError: The ranks' models differ in the name, shape or dtype of a tensor.
 
     Notes:
-        - Frozen parameters are sent like any others, and integers above 2^53 lose their last bits.
-          The model may be in DDP. CUDA tensors go through NCCL if the group has it.
+        - A parameter that is frozen and alike on all ranks is not sent. Integers above 2^53 lose
+          their last bits. The model may be in DDP.
+        - CUDA tensors go through NCCL if the group has it.
     """
     comm = communicator_of(group)
-    with comm.agree(_NAME) as by_core:
-        state = State(model)
+    with comm.agree(_NAME) as freezing:
+        whole = State(model, summed=False)
         weight = checks.number("weight", weight)
+        freezing.flag = not all(each.requires_grad for each in model.parameters())
+    whole.require_same(comm, _NAME)
+    names = set(whole.names)
+    if freezing.flag:
+        frozen = frozen_on_all(comm, _NAME, model)
+        names -= frozen - unlike_on_some(comm, _NAME, State(model, frozen, summed=False))
+    average_part(comm, model, names, weight)
+
+
+def average_part(comm: Communicator, model: nn.Module, names: set[str], weight: float) -> None:
+    with comm.agree(_NAME) as by_core:
+        state = State(model, names)
         if weight > 0:
             _require_finite(state)
-        by_core.flag = not _suits_nccl(comm, state)
-    state.require_same(comm, _NAME)
+        by_core.flag = not names or not _suits_nccl(comm, state)
     if by_core.flag:
         with state.writable_together(comm, _NAME) as tensors:
             _core.average(comm.core, tensors, weight)

@@ -17,14 +17,14 @@ from torch import Tensor
 from instep._model.layout import difference
 from instep._support import files, limits
 from instep._support.errors import Error
-from instep._support.warn import warn
 from instep._torch.objects import checksum, overwrite
+from instep.federated._files import STATE, ClientFiles, Key, damaged
 from instep.federated._replica import Replica
 from instep.federated._state import outline_of
 from instep.federated._strategies import settings_of
 
 _FORMAT = "instep.federated"
-_VERSION = 2
+_VERSION = 3
 _UNITS = {"rounds": "rounds", "asynchronous": "updates"}
 _NO_COMMENT = bytes(2)  # A zip file ends with its comment's length, and then the comment.
 _DOS_FOLDER = 0x10
@@ -33,20 +33,12 @@ _locks: weakref.WeakValueDictionary[Path, files.Lock] = weakref.WeakValueDiction
 
 
 class Checkpoint:
-    """Rank 0's. Call `restore` first.
-
-    A client's state has a file of its own, which is written only when it changes, and under a new
-    name each time. It counts once the main file names it.
-    """
+    """Rank 0's. Call `restore` first. What is written to `clients` counts from the next `save`."""
 
     def __init__(self, folder: Path, call: str, replica: Replica) -> None:
         files.make_folder(folder)
-        self._path, self._client_folder = folder / f"{call}.pt", folder / f"{call}.clients"
+        self._path, self.clients = folder / f"{call}.pt", ClientFiles(folder / f"{call}.clients")
         self._call, self._unit, self._replica = call, _UNITS[call], replica
-        self._clients: dict[int, tuple[str, int]] = {}
-        """Each one's file and its checksum."""
-        self._unsaved: dict[int, tuple[str, int]] = {}
-        self._is_first_save = True
         self._known_end: bytes | None = None
         """Of the file as this run last read or wrote it; the checksum is there."""
         self._lock = _lock(folder.resolve() / f"{call}.lock", self._path)
@@ -57,31 +49,36 @@ class Checkpoint:
             self._lock.close()
 
     def restore(
-        self, settings: dict[str, Any], strategy: object, goal: int
+        self, settings: dict[str, Any], strategy: object, goal: int, former: object = None
     ) -> dict[str, Any] | None:
-        """Sets the model, and returns what was saved. A resumed run must share the `settings`."""
-        self._settings, self._tuning = settings, settings_of(strategy)
+        """Sets the model, and returns what was saved. A resumed run must share the `settings`.
+
+        It goes on from the strategy `former` too, which an earlier release took by default.
+        """
+        self._settings = settings | {"strategy": type(strategy).__name__}
+        self._tuning = settings_of(strategy)
         if not os.path.lexists(self._path):  # A link that leads nowhere is no fresh start.
+            self.clients.open(None, {})
             return None
         saved = self._read()
+        theirs = saved["settings"].get("strategy"), saved["tuning"]
+        if former and not saved["files"] and theirs == (type(former).__name__, settings_of(former)):
+            saved |= {"tuning": {}}
+            saved["settings"]["strategy"] = self._settings["strategy"]
         self._require_same_run(saved, goal)
         self._require_same_model(saved)
-        for name, theirs in saved["tuning"].items():
-            if (value := self._tuning.get(name)) != theirs:
-                warn(
-                    f"{self._path} has {saved[self._unit]} {self._unit} that were made with "
-                    f"{name}={theirs}, and this run goes on from them with {name}={value}; use "
-                    "another folder to start afresh"
-                )
+        self.clients.open(saved["files"], saved["clients"])
         tensors = self._replica.whole.named()
         for name, values in saved["model"].items():
             overwrite(tensors[name].detach(), values)
-        self._clients = saved["clients"]
+        self._replica.remainders = saved["remainders"]
         return saved
 
     def _require_same_run(self, saved: dict[str, Any], goal: int) -> None:
-        for name, value in self._settings.items():
-            if (theirs := saved["settings"].get(name)) != value:
+        pairs = [(name, saved["settings"].get(name), own) for name, own in self._settings.items()]
+        pairs += [(name, each, self._tuning.get(name)) for name, each in saved["tuning"].items()]
+        for name, theirs, value in pairs:
+            if theirs != value:
                 raise ValueError(
                     f"{self._path} is of a run with {name}={theirs}, but this one has "
                     f"{name}={value}; use another folder to start afresh"
@@ -104,24 +101,13 @@ class Checkpoint:
                     "not hold the frozen base, so load or seed that as in the first run"
                 )
 
-    def read_client(self, client: int) -> bytes:
-        """Empty if it has no state."""
-        if client not in self._clients:
-            return b""
-        name, checksum = self._clients[client]
-        stored = limits.CLIENT_STATE.read(path := self._client_folder / name)
-        if files.checksum(stored) != checksum:
-            raise _damaged(path)
-        with _reading(path, limits.CLIENT_STATE):
-            limits.CLIENT_STATE.check_archive(io.BytesIO(stored), path)
-        return stored
-
-    def write_client(self, client: int, stored: bytes) -> None:
-        """For the next `save`."""
-        files.make_folder(self._client_folder)
-        name = f"{client}-{files.unique_name()}.pt"
-        files.create(self._client_folder / name, stored)
-        self._unsaved[client] = name, files.checksum(stored)
+    def read(self, key: Key) -> bytes:
+        """A client's file of torch.save, or nothing."""
+        data = self.clients.read(key)
+        if data and not (key[0] == STATE and self._settings.get("sites")):  # That is a ticket.
+            with _reading(path := self.clients.path_of(key), limits.CLIENT_STATE):
+                limits.CLIENT_STATE.check_archive(io.BytesIO(data), path)
+        return data
 
     def _read(self) -> dict[str, Any]:
         with self._path.open("rb") as file, _reading(self._path, limits.CHECKPOINT):
@@ -138,7 +124,9 @@ class Checkpoint:
             if isinstance(version := saved.get("version"), int):
                 files.require_version(self._path, version, _VERSION)
             if version == 1:  # It shared every tensor, and its strategy's state is laid out so.
-                saved |= {"version": _VERSION, "tuning": {}, "frozen": {}, "clients": {}}
+                saved |= {"tuning": {}, "frozen": {}, "clients": {}}
+            if version in (1, 2):
+                saved |= {"version": _VERSION, "files": None, "remainders": {}}
             if _is_complete(saved, self._unit):
                 return saved
         raise ValueError(f"{self._path} is no checkpoint of instep.federated.{self._call}")
@@ -155,7 +143,9 @@ class Checkpoint:
             "model": self._tensors(),
             "frozen": self._replica.frozen.checksums(),
             "strategy": strategy_state,
-            "clients": self._clients | self._unsaved,
+            "remainders": self._replica.remainders,
+            "clients": self.clients.listed,
+            "files": self.clients.summary(),
         }
         limits.check_nesting(strategy_state, f"strategy.state for {self._path}")
         with files.draft_beside(self._path) as file:
@@ -165,7 +155,7 @@ class Checkpoint:
             if not files.publish(file, self._path, keep=self._is_anothers):
                 raise files.changed_by_another(self._path)
             self._known_end = _end_of(file)
-        self._remove_outdated()
+        self.clients.commit()
 
     def _tensors(self) -> dict[str, Tensor]:
         """The frozen ones too, as long as they at most double the size."""
@@ -174,18 +164,6 @@ class Checkpoint:
         if 2 * sum(sizes[name] for name in frozen) > sum(sizes.values()):
             named = {name: tensor for name, tensor in named.items() if name not in frozen}
         return {name: tensor.detach().cpu().contiguous() for name, tensor in named.items()}
-
-    def _remove_outdated(self) -> None:
-        names = {self._clients[client][0] for client in self._unsaved.keys() & self._clients.keys()}
-        self._clients |= self._unsaved
-        if self._is_first_save:  # A job that ended badly may have left some.
-            for pattern in ("*-*.pt", ".*.part"):
-                names.update(path.name for path in self._client_folder.glob(pattern))
-            names -= {name for name, _ in self._clients.values()}
-        self._unsaved, self._is_first_save = {}, False
-        for name in names:
-            with contextlib.suppress(OSError):
-                (self._client_folder / name).unlink()
 
     def _is_anothers(self, path: Path) -> bool:
         with path.open("rb") as file:
@@ -200,14 +178,7 @@ def _reading(path: Path, limit: limits.Limit) -> Iterator[None]:
     except limits.Exceeded:
         raise
     except Exception as error:
-        raise _damaged(path) from error
-
-
-def _damaged(path: Path) -> ValueError:
-    return ValueError(
-        f"{path} is damaged, or is no checkpoint; put a copy in its place, or move the checkpoint "
-        "away to start afresh"
-    )
+        raise damaged(path) from error
 
 
 def _prove_loadable(file: BinaryIO) -> None:
@@ -273,6 +244,9 @@ def _is_complete(saved: dict[str, Any], unit: str) -> bool:
         covers = shapes.keys() == saved["model"].keys() | saved["frozen"].keys()
         dicts = all(isinstance(saved[key], dict) for key in ("settings", "tuning", "strategy"))
         stays_inside = all(Path(name).name == name for name, _ in saved["clients"].values())
+        fits &= all(each.shape == shapes[name] for name, each in saved["remainders"].items())
+        totals = saved["files"] or {"saves": 0, "count": 0, "digest": 0}
+        dicts &= all(type(totals[key]) is int for key in ("saves", "count", "digest"))
         is_sound = fits and covers and dicts and stays_inside
         return is_sound and saved["version"] == _VERSION and bool(saved[unit] >= 0)
     except (KeyError, TypeError, ValueError, AttributeError):

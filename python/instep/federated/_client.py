@@ -13,6 +13,9 @@ from torch.optim.optimizer import (  # type: ignore[attr-defined]
 )
 
 from instep._comm import runtime
+from instep._comm.communicator import Communicator
+from instep._job.lookup import acting_alone
+from instep._model.generators import Generators
 from instep._support import checks
 from instep._torch.autograd import zero_gradient
 from instep.federated._replica import Replica
@@ -90,7 +93,7 @@ class Client:
     Attributes:
         id: From 0; the rank, unless the clients are simulated.
         round: From 0. In `asynchronous`, how often this client has trained before.
-        seed: For generators of your own; made of the run's seed, `round` and `id` alone.
+        seed: For generators that `train` makes; made of the run's seed, `round` and `id` alone.
         state: A dict that the client keeps from turn to turn, on any rank and in checkpoints. It
             comes back as a copy, with its tensors on the CPU.
 
@@ -122,6 +125,8 @@ class Client:
 
 
 Train = Callable[[Any, Client], Any]
+Take = Callable[[list[Tensor], float], None]
+"""Gets a usable update's shared tensors and weight."""
 
 
 class Outcome(NamedTuple):
@@ -169,35 +174,43 @@ class Trainer:
 
     def __init__(
         self,
-        rank: int,
+        comm: Communicator,
         replica: Replica,
         train: Train,
         strategy: Strategy,
         keep_going: bool = False,
     ) -> None:
-        self._rank, self._replica, self._strategy = rank, replica, strategy
+        self._comm, self._rank, self._replica, self._strategy = comm, comm.rank, replica, strategy
         self._train, self._keep_going = checks.function("train", train), keep_going
+        # Found once, since what a turn adds would depend on which clients a rank has run.
+        self._generators = Generators(replica.model, train)
 
-    def train(
-        self,
-        client: Client,
-        stored: bytes,
-        instructions: Any,
-        take: Callable[[list[Tensor], float], None],
-    ) -> Turn:
-        """`take(tensors, weight)` gets a usable update. A bad turn leaves `stored` as it was."""
+    @contextlib.contextmanager
+    def at_work(self, evaluate: Train | None = None) -> Iterator[None]:
+        """Around the turns of `train`, or else of `evaluate`."""
+        generators = (
+            self._generators if evaluate is None else Generators(self._replica.model, evaluate)
+        )
+        with acting_alone(self._comm), self._replica.lent(generators):
+            yield
+
+    def train(self, client: Client, stored: bytes, instructions: Any, take: Take) -> Turn:
+        """A client's whole turn, in a simulation and at a site. A bad one keeps `stored`."""
         replica = self._replica
-        with replica.visit(stored, client.seed, training=True) as client.state:
+        with replica.visit(stored, client.seed, training=True) as kept:
+            client.state, report = kept["state"], None
             try:
-                weight, metrics, correction = self._run(client, instructions)
+                weight, metrics, correction = self._run(client, instructions, kept.get("strategy"))
                 tensors = replica.shared.readable()
                 if replica.has_diverged(tensors):
                     return Turn(Outcome(self._rank, 0, metrics, [], rejected=True), stored)
-                has_state = stored or client.state or replica.local.names
-                new = replica.store(client.state) if has_state else b""
+                if correction and weight > 0 and (part := correction._keep(weight)) is not None:
+                    kept["strategy"] = part
+                kept["state"] = client.state
+                has_state = stored or client.state or replica.local.names or "strategy" in kept
+                new = replica.store(kept) if has_state else b""
             except Exception as error:
                 return Turn(self._failed(error), stored)
-            report = None
             if weight > 0:
                 take(tensors, weight)
                 report = correction.report() if correction else None
@@ -205,10 +218,12 @@ class Trainer:
         return Turn(Outcome(self._rank, weight, metrics, touched, new != stored), new, report)
 
     def _run(
-        self, client: Client, instructions: Any
+        self, client: Client, instructions: Any, kept: Any
     ) -> tuple[float, dict[str, float], Correction | None]:
         model, local = self._replica.model, self._replica.local.names
         correction = self._strategy.correction(list(model.parameters()), instructions)
+        if correction:
+            correction._resume(kept)
         corrector = client._corrector = _Corrector(correction, model, local) if correction else None
         with corrector.installed() if corrector else contextlib.nullcontext():
             returned = self._train(model, client)
@@ -222,7 +237,8 @@ class Trainer:
         return weight, metrics, correction
 
     def evaluate(self, fn: Train, client: Client, stored: bytes) -> Outcome:
-        with self._replica.visit(stored, client.seed, training=False) as client.state:
+        with self._replica.visit(stored, client.seed, training=False) as kept:
+            client.state = kept["state"]
             try:
                 returned = fn(self._replica.model, client)
                 return Outcome(self._rank, *_weight_and_metrics(returned, "fn", client.id), [])

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from instep import _core
 from instep._comm.communicator import Communicator
 from instep.federated._checkpoint import Checkpoint
+from instep.federated._files import STATE
 
 
 class Roster:
@@ -68,14 +69,14 @@ class Roster:
             with self._comm.agree(self._call):
                 for client, stored in zip(wave, arrived or (), strict=bool(arrived)):
                     if checkpoint and stored:
-                        checkpoint.write_client(client, stored)
+                        checkpoint.clients.write((STATE, client), stored)
 
     def load(self, clients: Iterable[int], checkpoint: Checkpoint | None) -> None:
         """Gives client c's state to rank c % size. Rank 0 has the `checkpoint`."""
         self._holders = {client: client % self._comm.size for client in clients}
         for wave in self._waves(self._holders):
             with self._comm.agree(self._call):
-                outgoing = [checkpoint.read_client(each) for each in wave] if checkpoint else []
+                outgoing = [checkpoint.read((STATE, each)) for each in wave] if checkpoint else []
             if stored := self._comm.move(self._call, "scatter", 0, outgoing)[0]:
                 self.stored[wave[self._comm.rank]] = stored
 

@@ -1,6 +1,8 @@
 """A model's parameters and buffers, as the C++ arithmetic sees them."""
 
+import bisect
 import contextlib
+import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -105,11 +107,27 @@ class State:
     def named(self) -> dict[str, Tensor]:
         return dict(zip(self.names, self.tensors(), strict=True))
 
-    def parameter_mask(self, without: Collection[str]) -> Tensor:
-        """For each number of the parameters' vector, whether its tensor is none of those."""
+    def mask(self, without: Collection[str]) -> Tensor:
+        """For each number of the vector, whether its tensor is none of those."""
         kept = torch.tensor([name not in without for name in self.names], device="cpu")
         lengths = torch.tensor(self._lengths, device="cpu")
-        return kept.repeat_interleave(lengths)[: self.parameter_length]
+        return kept.repeat_interleave(lengths)
+
+    def name_at(self, place: int) -> str:
+        """Of the tensor that has this number of the vector."""
+        return self.names[bisect.bisect(list(itertools.accumulate(self._lengths)), place)]
+
+    def coarse_parts(self, vector: Tensor) -> dict[str, Tensor]:
+        """Views of the vector, in their tensors' shapes, for the floats of 16 bits."""
+        return (
+            {
+                slot.name: part.view(slot.shape)
+                for slot, part in zip(self.layout, vector.split(self._lengths), strict=True)
+                if slot.dtype in (torch.float16, torch.bfloat16)
+            }
+            if self.layout
+            else {}
+        )
 
     def readable(self) -> list[Tensor]:
         """The tensors, contiguous and on the CPU."""

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from instep._support import checks
 
@@ -28,6 +28,13 @@ class Correction:
 
     def report(self) -> Any:
         """After training: any value that pickles, for `Strategy.collect`; or None for nothing."""
+        return None
+
+    def _resume(self, kept: Any) -> None:
+        """Before training: gets what `_keep` returned in this client's last usable turn."""
+
+    def _keep(self, weight: float) -> Any:
+        """After a usable turn, before `report`: what the client stores for the strategy."""
         return None
 
 
@@ -82,6 +89,15 @@ class Strategy:
             mean: The clients' weighted mean. It may be overwritten and returned.
         """
         return mean
+
+    def _load(self, state: dict[str, Any]) -> None:
+        """Takes a checkpoint's."""
+        self.state.clear()
+        self.state.update(state)
+
+    def _accepts(self, report: Any, model: nn.Module) -> bool:
+        """Whether a site's report is one that `collect` can take."""
+        return True
 
     def __repr__(self) -> str:
         settings = [f"{name}={value}" for name, value in settings_of(self).items()]

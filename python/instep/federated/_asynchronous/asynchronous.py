@@ -10,7 +10,9 @@ from instep._support import checks
 from instep.federated._asynchronous.runner import Runner, Settings, Update
 from instep.federated._asynchronous.server import NAME
 from instep.federated._asynchronous.strategies import AsyncStrategy, FedAsync, FedBuff, Latest
+from instep.federated._asynchronous.turns import AtSites, OnRanks
 from instep.federated._client import Train, Trainer
+from instep.federated._remote import Remote, client_count
 from instep.federated._replica import Replica
 from instep.federated._strategies import FedAvg, FedProx, Strategy
 from instep.federated._unused import warned_if_unused
@@ -40,13 +42,14 @@ class Updates:
 
 def asynchronous(
     model: nn.Module,
-    train: Train,
+    train: Train | Remote,
     *,
     updates: int,
     clients: int | None = None,
     strategy: FedAsync | FedBuff | Latest | FedProx | None = None,
     seed: int = 0,
     checkpoint: str | os.PathLike[str] | None = None,
+    keep_going: bool = False,
     progress: bool = True,
     group: Group = None,
 ) -> Updates:
@@ -58,13 +61,15 @@ def asynchronous(
     Args:
         model: This rank's model, not wrapped in DDP. After the loop it is the same on all ranks.
         train: `train(model, client)` trains the newest global model on the client's data. It
-            returns its weight, or that and a dict of metrics, and makes no collective calls.
+            returns its weight, or that and a dict of metrics. instep's calls act alone in it. Or an
+            `instep.flower.Sites`, of which each trains all the time.
         updates: The run ends after this many of all ranks, those in the checkpoint included.
         clients: How many to simulate; client c runs on rank c % ranks. None makes each rank one.
-        strategy: `Latest()`, `FedAsync()` or, by default, `FedBuff()`. `FedProx(mu)` stands for
-            `FedBuff(mu=mu)`.
-        seed: Decides the order of a rank's clients, and the global generators inside `train`.
+        strategy: `FedBuff()`, `FedAsync()` or, by default, `Latest()`. `FedProx(mu)` stands for
+            `Latest(mu=mu)`.
+        seed: Decides the order of a rank's clients, and the random generators inside `train`.
         checkpoint: A folder in which rank 0 saves the run, and from which the same call resumes.
+        keep_going: Whether to leave out a client whose `train` raises or keeps giving NaN.
         progress: Whether to show a bar on a terminal.
         group: A torch process group; by default all ranks.
 
@@ -74,6 +79,7 @@ def asynchronous(
 
     Raises:
         TypeError, ValueError: An argument is bad; or, on every rank, no client's update is usable.
+        ValueError: A client has left NaN in three turns in a row.
         ValueError, OSError, instep.Error: On rank 0, the checkpoint is unfit, as for `rounds`.
         RemoteError: Another rank raised one of those, had too little memory, or its `train` raised.
             The group stays usable.
@@ -85,29 +91,38 @@ def asynchronous(
           rank 0 holds up all.
         - Updates beyond `updates` are dropped, and a part-filled buffer is applied at the end and
           in a checkpoint. One rank's `break` or exception ends the run for all.
-        - At the end, rank 0 warns of each client whose share of the updates is below 0.4 of its
-          share of the weight, if at least 5 were due.
+        - Under `FedBuff` and `FedAsync`, rank 0 warns at the end of each client whose share of the
+          updates is below 0.4 of its share of the weight, if at least 5 were due.
         - After a rank's death the run goes on without its clients, and the group's collective calls
           fail.
         - Rank 0 keeps a copy of each client's state. It saves as often as takes a tenth of its
           time, and when the run ends, also by an error.
-        - If a client changes a frozen parameter, the turns in progress are trained again, and
-          `Latest` forgets the earlier models.
+        - If a client changes a frozen parameter, the turns in progress are trained again.
     """
     comm = communicator_of(group)
     with comm.agree(NAME) as call:
-        on_server, on_clients = _both_sides(FedBuff() if strategy is None else strategy)
+        on_server, on_clients = _both_sides(Latest() if strategy is None else strategy)
+        is_default = strategy is None or isinstance(strategy, FedProx)
         settings = Settings(
             updates=checks.integer("updates", updates, 0),
-            clients=comm.size if clients is None else checks.integer("clients", clients, 1),
+            clients=checks.integer("clients", client_count(comm, train, clients), 1),
             strategy=on_server,
+            former=FedBuff(mu=on_server.mu) if is_default else None,
             seed=checks.integer("seed", seed),
+            at_sites=isinstance(train, Remote),
+            keep_going=bool(keep_going),
             folder=None if checkpoint is None else checks.folder("checkpoint", checkpoint),
         )
         replica = Replica(model, (), checkpoint is not None)
-        runner = Runner(comm, replica, Trainer(comm.rank, replica, train, on_clients), settings)
+        runner: Runner
+        if isinstance(train, Remote):
+            train._start(NAME, replica, on_clients, settings.clients, settings.keep_going)
+            runner = AtSites(comm, replica, settings, train)
+        else:
+            trainer = Trainer(comm, replica, train, on_clients, settings.keep_going)
+            runner = OnRanks(comm, replica, settings, trainer)
         call.terms.update(vars(settings), checkpoint=checkpoint is not None)
-        del call.terms["folder"]  # Only rank 0 uses it.
+        del call.terms["folder"], call.terms["former"]  # Only rank 0 uses them.
     try:
         total = runner.start()
     except BaseException:
@@ -120,7 +135,7 @@ def asynchronous(
 def _both_sides(strategy: object) -> tuple[AsyncStrategy, Strategy]:
     """The server's rule, and what corrects the clients' gradients."""
     if isinstance(strategy, FedProx):
-        return FedBuff(mu=strategy.mu), strategy
+        return Latest(mu=strategy.mu), strategy
     if not isinstance(strategy, AsyncStrategy):
         raise TypeError(
             f"strategy must be FedAsync() or FedBuff(), Latest() or FedProx(), not {strategy!r}"

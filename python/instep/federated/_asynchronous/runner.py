@@ -1,8 +1,8 @@
 """Each rank's part of `asynchronous`."""
 
+import abc
 import contextlib
 import dataclasses
-import heapq
 import pickle
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -19,12 +19,13 @@ from instep._support.rng import derive_seed
 from instep._support.warn import warn
 from instep.federated._asynchronous.server import NAME, Server
 from instep.federated._asynchronous.strategies import AsyncStrategy, FedBuff
-from instep.federated._client import Client, Trainer, Turn
+from instep.federated._client import Turn
+from instep.federated._divergence import Divergence
 from instep.federated._replica import Replica
 from instep.federated._roster import Roster
 
 _LABEL = f"{NAME}()"
-_Keeper = _core.RunChannel | _core.ModelServer
+Keeper = _core.RunChannel | _core.ModelServer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +36,10 @@ class Update:
         number: Its place among all ranks' updates, from 0. None if it did not count.
         staleness: How often the global model changed while this client trained.
         rejected: Whether it was left out for NaN or infinity.
-        lost: The ranks that have died so far.
+        lost: The ranks that have died so far, or the sites that are lost now.
         client: The id of the client that made it.
         metrics: Those that `train` returned.
+        failure: Why it was left out, if `train` raised under `keep_going` or a reply was unfit.
     """
 
     number: int | None
@@ -46,6 +48,7 @@ class Update:
     lost: list[int]
     client: int = 0
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    failure: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +56,11 @@ class Settings:
     updates: int
     clients: int
     strategy: AsyncStrategy
+    former: AsyncStrategy | None
+    """What the same call meant in an earlier release."""
     seed: int
+    at_sites: bool
+    keep_going: bool
     folder: Path | None
 
 
@@ -73,11 +80,12 @@ class _Ending(NamedTuple):
     """The frozen parameters with which the run goes on; none if it is over."""
 
 
-class Runner:
-    def __init__(
-        self, comm: Communicator, replica: Replica, trainer: Trainer, settings: Settings
-    ) -> None:
-        self._comm, self._replica, self._trainer, self._settings = comm, replica, trainer, settings
+class Runner(abc.ABC):
+    """A subclass says where the clients train."""
+
+    def __init__(self, comm: Communicator, replica: Replica, settings: Settings) -> None:
+        self._comm, self._replica, self._settings = comm, replica, settings
+        self._divergence = Divergence(is_tolerated=settings.keep_going)
         self._roster = Roster(comm, NAME, simulated=True)
         self._server = None
         if comm.rank == 0:
@@ -92,7 +100,12 @@ class Runner:
         self._replica.whole.require_same(comm, NAME)
         with comm.agree(NAME):
             if server:
-                kept = server.restore(settings.folder, settings.seed) if settings.folder else None
+                same: dict[str, object] = {
+                    "clients": settings.clients,
+                    "seed": settings.seed,
+                    "sites": settings.at_sites or None,
+                }
+                kept = settings.folder and server.restore(settings.folder, same, settings.former)
                 resumed = *(kept or (None, [])), server.count, server.turns
         frozen, clients, count, turns = comm.broadcast(NAME, resumed)
         self._replica.start(comm, NAME, frozen)
@@ -117,6 +130,8 @@ class Runner:
             while thawed := (yield from self._serve_and_train(bar)):
                 with comm.agree(NAME):  # The vectors' length changes, so a new server starts.
                     self._replica.thaw(thawed)
+                    if self._server:
+                        self._server.widen(thawed)
 
     def _serve_and_train(self, bar: Progress) -> Generator[Update, None, set[str]]:
         comm = self._comm
@@ -137,32 +152,59 @@ class Runner:
             raise
         return self._end(keeper, ending_tag)
 
-    def _take_part(self, keeper: _Keeper, bar: Progress) -> Iterator[Update]:
-        version, over = 0, not self._waiting
-        while not over:
-            turns, seed, id = self._waiting[0]
-            with self._noting_error():
-                outcome, stored, _ = self._train(Client(id, turns, seed))
-                self._touched = outcome.touched
-            if self._error or self._touched:
-                return
-            saved = stored if self._settings.folder else b""
-            number, staleness, version, late, over, self.lost = keeper.submit(
-                self._update, outcome.weight, version, id, saved, self._replica.current
-            )
-            if late:
-                return
-            self._roster.stored[id] = stored
-            heapq.heapreplace(self._waiting, self._place_in_line(id, turns + 1))
-            bar.advance(int(number >= 0))
-            with self._noting_error():
-                self._replica.show_global()
-                if self._server:
-                    self._server.save_if_due()
-            if self._error:
-                return
-            place = number if number >= 0 else None
-            yield Update(place, staleness, outcome.rejected, list(self.lost), id, outcome.metrics)
+    @abc.abstractmethod
+    def _take_part(self, keeper: Keeper, bar: Progress) -> Iterator[Update]:
+        """Until the run is over, or `_error` or `_touched` is set."""
+
+    def _hand_out(self) -> dict[str, Tensor]:
+        """Makes the model the newest, and `current` that as rounded. Returns the remainders."""
+        replica = self._replica
+        replica.show_global()
+        remainders = replica.remainders_of(replica.current)
+        replica.shared.read(replica.current)
+        return remainders
+
+    def _read_update(
+        self, start: Tensor, remainders: dict[str, Tensor], tensors: list[Tensor], weight: float
+    ) -> None:
+        _core.read_flat(tensors, self._update)
+        if isinstance(self._settings.strategy, FedBuff):
+            length = self._replica.shared.parameter_length
+            # Only an infinite parameter that has stayed so gives NaN here and is not rejected.
+            self._update[:length].sub_(start[:length]).nan_to_num_(0)
+        else:
+            self._replica.add_remainders(self._update, remainders)
+
+    def _submit(
+        self, keeper: Keeper, id: int, turn: Turn, version: int, newest: Tensor
+    ) -> tuple[Update | None, int, bool]:
+        """Returns the update unless this rank has to stop, the version, and if the run is over."""
+        outcome = turn.outcome
+        with self._noting_error():
+            self._divergence.note(id, outcome)
+        self._touched = outcome.touched
+        if self._error or self._touched:
+            return None, version, True
+        saved = turn.stored if self._settings.folder else b""
+        number, staleness, version, late, over, lost = keeper.submit(
+            self._update, outcome.weight, version, id, saved, newest
+        )
+        if late:
+            return None, version, True
+        self._roster.stored[id] = turn.stored
+        self.lost = self.lost if self._settings.at_sites else lost
+        place = number if number >= 0 else None
+        facts = outcome.rejected, list(self.lost), id, outcome.metrics, outcome.failure
+        return Update(place, staleness, *facts), version, over
+
+    def _show(self, update: Update, bar: Progress) -> bool:
+        """Before the update is yielded; False after an error."""
+        bar.advance(int(update.number is not None))
+        with self._noting_error():
+            self._replica.show_global()
+            if self._server:
+                self._server.save_if_due()
+        return self._error is None
 
     @contextlib.contextmanager
     def _noting_error(self) -> Iterator[None]:
@@ -172,25 +214,11 @@ class Runner:
         except Exception as error:
             self._error = self._error or error
 
-    def _train(self, client: Client) -> Turn:
-        replica, stored = self._replica, self._roster.stored.get(client.id, b"")
-        replica.show_global()
-        replica.shared.read(replica.current)  # As rounded, so that the change is the training's.
-        with replica.lent():
-            return self._trainer.train(client, stored, None, self._take_update)
-
-    def _take_update(self, tensors: list[Tensor], weight: float) -> None:
-        _core.read_flat(tensors, self._update)
-        if isinstance(self._settings.strategy, FedBuff):
-            length = self._replica.shared.parameter_length
-            # Only an infinite parameter that has stayed so gives NaN here and is not rejected.
-            self._update[:length].sub_(self._replica.current[:length]).nan_to_num_(0)
-
     def _report(self) -> _Report:
         failure = None if self._error is None else runtime.describe(self._error)
         return _Report(failure, self._has_left, self._touched)
 
-    def _end(self, keeper: _Keeper, tag: int) -> set[str]:
+    def _end(self, keeper: Keeper, tag: int) -> set[str]:
         """By messages, which unlike collectives survive a rank's death."""
         core = self._comm.core
         if isinstance(keeper, _core.ModelServer):
@@ -200,7 +228,7 @@ class Runner:
             core.send(pickle.dumps(self._report()), 0, tag, _LABEL)
             ending = self._receive(0, tag)
             core.receive(self._replica.current, 0, tag, _LABEL)
-        self.lost = ending.lost
+        self.lost = self.lost if self._settings.at_sites else ending.lost
         with self._noting_error():
             self._replica.show_global()
         if self._error is not None:
@@ -213,9 +241,10 @@ class Runner:
                 "infinity. The model is the last good one."
             )
         if self._server and not ending.thawed:
-            self._server.warn_of_slow_clients(self._comm.size, self.lost)
+            self._server.warn_of_slow_clients(self._comm.size, ending.lost)
             if self.lost:
-                warn(f"{_LABEL} went on without the dead ranks {self.lost}")
+                who = "lost sites" if self._settings.at_sites else "dead ranks"
+                warn(f"{_LABEL} went on without the {who} {self.lost}")
         return ending.thawed
 
     def _release_ranks(self, keeper: _core.ModelServer, tag: int) -> _Ending:

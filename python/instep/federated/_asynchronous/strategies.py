@@ -13,7 +13,8 @@ _LARGEST_EXPONENT = 10  # Far larger ones would make a stale update's weight und
 class FedAsync:
     """A strategy for `asynchronous` that mixes in each model as it comes (Xie et al., 2019).
 
-    Making one is local, and raises TypeError or ValueError for a bad argument.
+    A faster client counts for more. Making one is local, and raises TypeError or ValueError for a
+    bad argument.
 
     Attributes:
         alpha: The share of a fresh model in the mix; above 0 and at most 1.
@@ -35,7 +36,8 @@ class FedAsync:
 class FedBuff:
     """A strategy for `asynchronous` that applies the mean of several changes (Nguyen et al., 2022).
 
-    Making one is local, and raises TypeError or ValueError for a bad argument.
+    A faster client counts for more. Making one is local, and raises TypeError or ValueError for a
+    bad argument.
 
     Attributes:
         buffer: How many changes make one step. By default the number of clients, up to 10.
@@ -61,7 +63,8 @@ class FedBuff:
 class Latest:
     """A strategy for `asynchronous`: the weighted mean of each client's newest model.
 
-    A slow client counts as much as a fast one. Rank 0 keeps a float64 model for each client.
+    A slow client counts as much as a fast one, until it is lost. This is the default. Rank 0 keeps
+    a float64 model for each client.
     Making one is local, and raises TypeError or ValueError for a bad argument.
 
     Attributes:

@@ -2,12 +2,10 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from instep import _core
 from instep._comm.communicator import Communicator
-from instep._support.warn import warn
 from instep.federated._replica import Replica
 from instep.federated._rounds.privacy import Privacy, add_noise
 from instep.federated._rounds.robust import Krum, Median, TrimmedMean
@@ -39,7 +37,7 @@ class WeightedMean:
 
 
 class PrivateMean(WeightedMean):
-    """The buffers stay as they are. Without clients the noise still comes, or that would show."""
+    """The buffers may not change. Without clients the noise still comes, or that would show."""
 
     def __init__(
         self, comm: Communicator, replica: Replica, privacy: Privacy, expected: float
@@ -50,15 +48,16 @@ class PrivateMean(WeightedMean):
     def add(self, client: int, tensors: list[Tensor], weight: float) -> None:
         shared, current = self._replica.shared, self._replica.current
         self._sum.add_clipped(tensors[: shared.parameter_count], current, self._privacy.clip)
-        if buffers := tensors[shared.parameter_count :]:
-            before = current[shared.parameter_length :]
-            _core.read_flat(buffers, after := torch.empty_like(before))
-            if not torch.equal(before, after):
-                warn(
-                    "with privacy, what clients do to the model's buffers is discarded; list them "
-                    "in local, or use GroupNorm in place of BatchNorm",
-                    once=True,
-                )
+        if not (buffers := tensors[shared.parameter_count :]):
+            return
+        before = current[shared.parameter_length :]
+        _core.read_flat(buffers, after := before.clone())
+        if not before.equal(after):
+            name = shared.name_at(shared.parameter_length + int((before != after).nonzero()[0]))
+            raise ValueError(
+                f"train changes the buffer {name!r}, which privacy cannot cover. List such buffers "
+                "in local, or use GroupNorm in place of BatchNorm"
+            )
 
     def finish(self, round: int, weights: dict[int, float]) -> Tensor:
         self._sum.finish(self._comm.core)

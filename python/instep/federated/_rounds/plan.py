@@ -16,23 +16,33 @@ class Plan:
     rounds: int
     clients: int
     simulated: bool
+    at_sites: bool
     strategy: Strategy
     fraction: float
     seed: int
     local: list[str]
     privacy: Privacy | None
+    keep_going: bool
     folder: Path | None
 
     def __post_init__(self) -> None:
         strategy = self.strategy
-        is_robust = isinstance(strategy, (Median, TrimmedMean, Krum))
-        if self.privacy and (is_robust or type(strategy).collect is not Strategy.collect):
+        if self.privacy and (self.is_robust or type(strategy).collect is not Strategy.collect):
             raise ValueError(
                 f"privacy cannot cover {strategy}, which needs more of the clients than their "
                 "noisy mean; use FedAvg, FedProx, FedAvgM or FedAdam"
             )
         if isinstance(strategy, Krum):
             strategy._require(self.per_round)
+
+    @property
+    def is_robust(self) -> bool:
+        return isinstance(self.strategy, (Median, TrimmedMean, Krum))
+
+    @property
+    def is_veiled(self) -> bool:
+        """Whether nothing may be shown that tells of single clients."""
+        return self.privacy is not None and not self.privacy.reveal
 
     @property
     def per_round(self) -> int:
@@ -45,7 +55,7 @@ class Plan:
             "clients": self.clients,
             "fraction": self.fraction,
             "seed": self.seed,
-            "strategy": type(self.strategy).__name__,
+            "sites": self.at_sites or None,
             "local": self.local or None,
             "privacy": privacy and {key: vars(privacy)[key] for key in ("clip", "noise", "delta")},
         }

@@ -32,12 +32,14 @@ class Privacy:
         seed: Makes draws and noise repeat, for experiments: whoever knows it can remove the noise.
             By default they come from the system's entropy.
         accountant: "rdp", or "pld" for a tighter epsilon that takes longer to compute.
+        reveal: Whether a `Round` shows what gets no noise, and so is not covered: its `clients`,
+            `rejected`, `failed`, `weight`, `metrics` and `evaluate`. If not, each is a ValueError.
 
     Notes:
         - A round may draw nobody, and gets noise even so. A client with weight 0, NaN or an error
           adds nothing. SCAFFOLD, the robust means and any strategy with its own `collect` are a
           ValueError.
-        - A client's change to a shared buffer or a frozen parameter is discarded, with a warning.
+        - A client's change to a shared buffer or a frozen parameter is a ValueError.
         - Epsilon is that for adding or removing one client, and counts the rounds in a checkpoint
           too. Resuming with other settings, or without privacy, is a ValueError.
         - The `seed` of `rounds` plays no part in draws or noise. This one is not stored. Its noise
@@ -50,6 +52,7 @@ class Privacy:
     delta: float
     seed: int | None = dataclasses.field(default=None, repr=False)
     accountant: str = "rdp"
+    reveal: bool = False
 
     def __post_init__(self) -> None:
         plain = {
@@ -58,6 +61,7 @@ class Privacy:
             "delta": checks.decay("delta", checks.number("delta", self.delta, positive=True)),
             "seed": None if self.seed is None else checks.integer("seed", self.seed),
             "accountant": checks.choice("accountant", self.accountant, ("rdp", "pld")),
+            "reveal": checks.instance("reveal", self.reveal, bool, "True or False"),
         }
         vars(self).update(plain)
         if importlib.util.find_spec("dp_accounting") is None:
