@@ -1,0 +1,1 @@
+"""A Flower app whose `train` is that of its simulation."""
