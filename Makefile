@@ -22,8 +22,8 @@ SOURCES := $(shell find CMakeLists.txt include src bindings -type f) pyproject.t
 	python/_instep_autoload.py $(shell find python -type d -not -name __pycache__)
 
 .PHONY: demo install test test-slow test-all build-cpp test-cpp test-python test-gpu test-torch \
-	build-sanitized test-sanitized test-wheel test-label-studio soak lint docs lock bench-mpi \
-	bench-intel-mpi clean
+	build-sanitized test-sanitized test-wheel test-label-studio test-flower soak lint docs lock \
+	bench-mpi bench-intel-mpi clean
 
 demo: install
 	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2 examples/ddp_digits.py $(ARGS)
@@ -87,6 +87,11 @@ test-label-studio: install $(VENV)/test.stamp $(LABEL_STUDIO)
 build/label-studio/bin/label-studio:
 	$(PYTHON) -m venv build/label-studio
 	build/label-studio/bin/python -m pip install --quiet 'label-studio==1.23.*'
+
+# Flower's real SuperLink and SuperNodes, in networks of their own. It needs nftables.
+test-flower: install $(VENV)/test.stamp
+	FLOWER_NETWORK=1 unshare --net --map-root-user sh -c \
+		'ip link set lo up && $(BIN)/python -m pytest tests/python/test_flower_network.py $(ARGS)'
 
 soak: build-cpp install
 	build/cpp/tests/cpp/instep_soak $(ARGS)

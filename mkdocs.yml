@@ -20,12 +20,14 @@ nav:
       - prepare-and-predict.md
       - active-learning.md
       - federated-learning.md
+      - sites.md
       - run.md
       - troubleshoot.md
   - Reference:
       - reference/instep.md
       - reference/active.md
       - reference/federated.md
+      - reference/flower.md
       - reference/transformers.md
       - reference/cpp.md
       - formats.md

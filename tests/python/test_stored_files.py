@@ -233,6 +233,8 @@ def test_a_full_disk_is_named_and_changes_nothing(format, tmp_path):
     def job():
         sys.stderr = io.StringIO()  # pytest's is a file, to which the limit applies.
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        # The limit also applies to the shared memory that a rank's first callback sets up.
+        list(instep.federated.rounds(torch.nn.Linear(1, 1), lambda *_: 1, rounds=1))
         unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
         errors = []
         for room in (0, 100, len(before[name]) - 5):  # Checksums vary in their digits.
