@@ -27,6 +27,21 @@ std::vector<double> seconds_awaited(const Group& group) {
   return seconds;
 }
 
+/// As plain bytes, in blocks of one size.
+template <bool SendsBlocks>
+void move_blocks(Group& group, py::handle input, py::handle output, std::string label) {
+  const ConstView sent(input);
+  const View received(output);
+  const CallOptions options = options_for(std::move(label));
+  without_gil([&] {
+    if constexpr (SendsBlocks) {
+      group.all_to_all(sent.bytes(), received.bytes(), options);
+    } else {
+      group.all_gather(sent.bytes(), received.bytes(), options);
+    }
+  });
+}
+
 void bind_collectives(py::class_<Group>& group) {
   group
       .def("barrier",
@@ -40,6 +55,8 @@ void bind_collectives(py::class_<Group>& group) {
              const CallOptions options = options_for(std::move(label));
              without_gil([&] { self.broadcast(view.buffer(), root, options); });
            })
+      .def("all_gather", move_blocks<false>)
+      .def("all_to_all", move_blocks<true>)
       .def("all_reduce",
            [](Group& self, py::handle data, const std::string& op, std::string label) {
              const View view(data);

@@ -8,7 +8,7 @@ namespace {
 using detail::PairwiseSum;
 
 void finish_sum(const PairwiseSum& sum, Group& group, const std::vector<py::object>& parts,
-                py::handle scratch, py::handle output, std::string label) {
+                py::handle scratch, py::handle output, std::int64_t tag, std::string label) {
   std::vector<Buffer> own;
   own.reserve(parts.size());
   for (const py::object& part : parts) {
@@ -18,14 +18,25 @@ void finish_sum(const PairwiseSum& sum, Group& group, const std::vector<py::obje
   const View room(scratch);
   const View result(output);
   const CallOptions options = options_for(std::move(label));
-  without_gil([&] { sum.finish(group, own, room.buffer(), result.buffer(), options); });
+  without_gil([&] { sum.finish(group, own, room.buffer(), result.buffer(), tag, options); });
+}
+
+py::list handovers_of(const PairwiseSum& sum) {
+  py::list all;
+  for (const auto& [from, from_part, to, to_part] : sum.handovers()) {
+    all.append(py::make_tuple(from, from_part, to, to_part));
+  }
+  return all;
 }
 
 }  // namespace
 
 void bind_training(const py::module_& module) {
   py::class_<PairwiseSum>(module, "PairwiseSum")
-      .def(py::init([](const std::vector<std::size_t>& counts) { return PairwiseSum(counts); }))
+      .def(py::init<const std::vector<std::size_t>&, const std::vector<std::vector<int>>&>())
+      .def_property_readonly("handovers", handovers_of)
+      .def_property_readonly("kept", &PairwiseSum::kept)
+      .def_property_readonly("scratch_slices", &PairwiseSum::scratch_slices)
       .def_property_readonly("part_counts", &PairwiseSum::part_counts)
       .def_property_readonly("last_additions", &PairwiseSum::last_additions)
       .def("additions_after", &PairwiseSum::additions_after)

@@ -39,6 +39,7 @@ import torch as _  # noqa: F401
 from instep import _former_names, active, federated
 from instep._cache.prepare import prepare
 from instep._cache.prepared import Prepared
+from instep._checkpoint.checkpoint import load, save
 from instep._job import backend as _backend
 from instep._job.init import init, rank, stragglers, world_size
 from instep._job.spawn import spawn
@@ -60,6 +61,7 @@ from instep._support.errors import (
     RemoteError,
     TimeoutError,
 )
+from instep._train.clipping import clip_grad_norm_
 from instep._train.global_step import global_step
 from instep._train.steps import Steps
 
@@ -80,17 +82,20 @@ __all__ = [
     "assemble",
     "barrier",
     "broadcast",
+    "clip_grad_norm_",
     "combine",
     "federated",
     "gather",
     "gather_rows",
     "global_step",
     "init",
+    "load",
     "once",
     "predict",
     "predict_windows",
     "prepare",
     "rank",
+    "save",
     "scatter",
     "shared_zeros",
     "spawn",

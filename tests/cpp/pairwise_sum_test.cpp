@@ -8,6 +8,7 @@
 #include <numeric>
 #include <random>
 
+#include "group/core.hpp"
 #include "ranks.hpp"
 
 namespace instep::test {
@@ -43,7 +44,7 @@ std::vector<double> level_by_level(Terms terms) {
 
 std::vector<double> on_all_ranks(Group& group, const Terms& terms,
                                  const std::vector<std::size_t>& counts) {
-  const PairwiseSum sum(counts);
+  const PairwiseSum sum(counts, detail::Access::core(group).parts().hosts);
   const std::size_t first = std::reduce(counts.begin(), counts.begin() + group.rank());
   Terms stack;
   for (std::size_t at = 0; at < counts[static_cast<std::size_t>(group.rank())]; ++at) {
@@ -56,13 +57,13 @@ std::vector<double> on_all_ranks(Group& group, const Terms& terms,
   std::vector<Buffer> own;
   for (auto& part : stack) own.emplace_back(std::span(part));
   std::vector<double> output(terms[0].size());
-  std::vector<double> scratch((sum.last_additions().size() + 1) * output.size() / counts.size());
-  sum.finish(group, own, std::span(scratch), std::span(output), {});
+  std::vector<double> scratch(sum.scratch_slices() * output.size() / counts.size());
+  sum.finish(group, own, std::span(scratch), std::span(output), 0, {});
   return output;
 }
 
 TEST(PairwiseSum, HasTheSameBitsHoweverTheTermsAreDealt) {
-  for (const Placement& placement : {dealt(1), dealt(2), dealt(3, 2), dealt(5)}) {
+  for (const Placement& placement : {dealt(1), dealt(2), dealt(3, 2), dealt(5), Placement{0, 0, 1, 1, 1}}) {
     run_ranks(placement, [](Group& group) {
       for (std::size_t count = 1; count < 24; ++count) {
         const Terms terms = wild_terms(count, 60);
@@ -89,6 +90,13 @@ TEST(PairwiseSum, ARankHoldsAtMostTwoPartsForEachLevel) {
   }
 }
 
+TEST(PairwiseSum, OnlyAHostsSubtreesLeaveIt) {
+  const std::vector<std::vector<int>> hosts{{0, 1, 2, 3}, {4, 5, 6, 7}};
+  const PairwiseSum sum(std::vector<std::size_t>(8, 2), hosts);
+  EXPECT_EQ(sum.handovers().size(), 6U);
+  EXPECT_EQ(sum.last_additions(), (std::vector<PairwiseSum::Addition>{{0, 1}}));
+}
+
 TEST(PairwiseSum, RefusesNoTermsAndBuffersThatDoNotFit) {
   EXPECT_THROW(PairwiseSum(std::vector<std::size_t>{0, 0}), std::invalid_argument);
   run_ranks(1, [](Group& group) {
@@ -96,7 +104,7 @@ TEST(PairwiseSum, RefusesNoTermsAndBuffersThatDoNotFit) {
     std::vector<double> part(4);
     std::vector<double> scratch(3);
     const std::vector<Buffer> own{std::span(part)};
-    EXPECT_THROW(sum.finish(group, own, std::span(scratch), std::span(part), {}),
+    EXPECT_THROW(sum.finish(group, own, std::span(scratch), std::span(part), 0, {}),
                  std::invalid_argument);
   });
 }

@@ -31,3 +31,12 @@ def assert_same_bits(first, *others):
         pairs = enumerate(zip(found, expected, strict=True))
         differing = [at for at, (one, two) in pairs if _bits(one) != _bits(two)]
         assert not differing, f"result {number} differs from the first in the leaves {differing}"
+
+
+def whole_state(model):
+    """Collective. Its state and gradients, sharded or not, without a wrapper's names."""
+    gradients = {f"{name}.grad": each.grad for name, each in model.named_parameters()}
+    return {
+        name.removeprefix("module."): each.full_tensor() if hasattr(each, "full_tensor") else each
+        for name, each in (model.state_dict() | gradients).items()
+    }

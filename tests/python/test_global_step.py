@@ -140,7 +140,7 @@ def test_ten_steps_with_clipping_give_one_processs_weights():
     assert others == [first, first]
 
 
-def test_extras_evaluation_and_a_head_that_stays_on_the_root():
+def test_extras_evaluation_and_a_head_that_is_not_passed():
     def job():
         serial, ours = Problem(), Problem()
         expected = serial.serial_step()
@@ -155,7 +155,12 @@ def test_extras_evaluation_and_a_head_that_stays_on_the_root():
         _, extras = instep.global_step(ours.encoder, ours.batches(own_ids()), head_loss)
         assert not extras["first"].requires_grad
         torch.testing.assert_close(extras["first"], serial.encoder(serial.inputs)[0].relu())
-        if instep.rank() != 0:
+        assert_same_gradients(ours.parameters, serial.parameters)
+        ours = Problem()
+        instep.global_step(
+            ours.encoder, ours.batches(own_ids()), None if instep.rank() else ours.loss
+        )
+        if instep.rank() != 0:  # It knows no head.
             serial.head.zero_grad()
         assert_same_gradients(ours.parameters, serial.parameters)
 
@@ -195,7 +200,7 @@ class Noisy(nn.Module):
             nn.Dropout(),
         )
         self.last = nn.Linear(8, 4)
-        self.register_buffer("calls", None)
+        self.register_buffer("calls", None, persistent=False)
 
     def forward(self, inputs):
         self.calls = torch.ones(()) if self.calls is None else self.calls + 1
@@ -364,7 +369,7 @@ def test_a_failure_reaches_every_rank_and_changes_nothing():
             "'encoder.weight' is float32[2, 2] on rank 0, but float32[3",
         ),
         ({"encoder": nn.Linear(2, 2).requires_grad_(False)}, "but frozen float32[2, 2] on rank 2"),
-        ({"head": nn.Linear(2, 1)}, "'head' is None on rank 0, but given"),
+        ({"head": nn.Linear(2, 1)}, "head=True"),
         ({"root": 1}, "root=1"),
     ],
 )

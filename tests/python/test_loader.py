@@ -263,7 +263,7 @@ def test_a_peek_inside_a_pass_leaves_persistent_workers_alone():
 @pytest.mark.parametrize("order", orders())
 def test_a_state_resumes_mid_pass_on_other_ranks(order):
     def make():
-        return instep.Loader(range(12), global_batch_size=4, **orders()[order])
+        return instep.Loader(range(12), global_batch_size=4, seed=0, **orders()[order])
 
     unbroken = make()
     expected = [[batch.tolist() for batch, _ in unbroken] for _ in range(3)]
@@ -306,7 +306,7 @@ def test_a_state_that_does_not_fit_is_refused():
     next(iter(loader))
     state = loader.state_dict()
     for bad, text in (
-        ({**state, "version": 3}, "version 3"),
+        ({**state, "version": 4}, "version 4"),
         ({}, "not the"),
         ({"version": 1}, "lacks"),
     ):

@@ -1,7 +1,6 @@
 """A Loader's batches in real training code: streams, any sizes, small shares and stand-ins."""
 
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -137,19 +136,22 @@ def test_mean_takes_the_weight_of_a_step_that_was_read_ahead():
     assert run(job, 2) == [[1.5, 3]] * 2
 
 
-def warnings_of(action):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        action()
-    return [str(each.message) for each in caught]
+def is_refused(call, text):
+    try:
+        call()
+    except (ValueError, instep.RemoteError) as error:
+        assert text in str(error)
+        return True
+    return False
 
 
-def test_a_collate_function_that_drops_samples_gets_a_warning_unless_mean_is_used():
+def test_the_weight_of_a_batch_that_collating_has_shortened_is_refused():
     def job():
         def train(samples, collate, use_mean=False):
             loader = instep.Loader(samples, global_batch_size=6, collate_fn=collate)
-            loop = (use_mean and loader.mean(batch.sum(), len(batch)) for batch, _ in loader)
-            return len(warnings_of(lambda: list(loop)))
+            ((batch, weight),) = loader
+            weighted = lambda: loader.mean(batch.sum(), len(batch)) if use_mean else batch * weight  # noqa: E731
+            return is_refused(weighted, "loader.mean")
 
         rows, readable = [torch.ones(2)] * 5, lambda x: torch.stack([y for y in x if y is not None])
         return [
@@ -163,7 +165,7 @@ def test_a_collate_function_that_drops_samples_gets_a_warning_unless_mean_is_use
     assert run(job, 2) == [[0, 1, 0, 0, 0], [1, 1, 0, 0, 0]]
 
 
-def test_stand_ins_are_dropped_by_their_ids_and_otherwise_get_a_warning():
+def test_fillers_are_dropped_by_their_ids_and_otherwise_refused():
     def job():
         told = []
         for ids, weight in instep.Loader(range(9), global_batch_size=6):
@@ -179,12 +181,21 @@ def test_stand_ins_are_dropped_by_their_ids_and_otherwise_get_a_warning():
                     lambda x=rows * (weight > 0): instep.combine(x.sum(), differentiable=True),
                 ),
             ):
-                assert not warnings_of(careful)
-                told += warnings_of(careless)
-        assert not warnings_of(lambda: instep.all_gather_rows(torch.ones(2)))
-        return ["weight 0" in each for each in told]
+                careful()
+                told.append(is_refused(careless, "weight 0"))
+        instep.all_gather_rows(torch.ones(2))
+        return told
 
-    assert run(job, 2) == [[], [True, True]]
+    assert run(job, 2) == [[False, False, True, True]] * 2
+
+
+def test_a_metric_that_may_count_fillers_is_refused():
+    def job(heeds):
+        loader = instep.Loader(range(13), global_batch_size=12)
+        count = sum(len(batch) for batch, weight in loader if not heeds or weight)
+        return is_refused(lambda: instep.combine(count), "weight 0") or instep.combine(count)
+
+    assert run(lambda: [job(False), job(True)], 3) == [[True, 13]] * 3
 
 
 def test_many_samples_cost_no_memory_in_order_and_len_reads_no_list():

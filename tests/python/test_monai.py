@@ -27,15 +27,19 @@ def test_each_output_of_predict_has_its_own_metadata():
         from monai.data import decollate_batch, list_data_collate
 
         scans = [scan(number) for number in range(5)]
-        with pytest.warns(UserWarning, match="drops the metadata.*list_data_collate"):
-            plain = instep.predict(torch.neg, scans, batch_size=2, root=None)
-        assert type(plain) is torch.Tensor and torch.equal(plain, -torch.stack(scans))
+        stacked = {"batch_size": 2, "collate_fn": torch.utils.data.default_collate}
+        with pytest.raises(ValueError, match=r"cannot keep the metadata.*list_data_collate"):
+            instep.predict(torch.neg, scans, root=None, **stacked)
         unlike = [scan(number, dim=torch.ones(number)) for number in range(3)]
-        with pytest.warns(UserWarning, match="cannot be collated"):
-            assert type(instep.predict(abs, unlike, batch_size=1, root=None)) is torch.Tensor
+        with pytest.raises(ValueError, match="cannot be collated"):
+            instep.predict(abs, unlike, batch_size=1, root=None)
 
         warnings.simplefilter("error", UserWarning)
-        for options in ({"batch_size": 1}, {"batch_size": 2, "collate_fn": list_data_collate}):
+        for options in (
+            {"batch_size": 1},
+            {"batch_size": 2},
+            {"batch_size": 2, "collate_fn": list_data_collate},
+        ):
             found = instep.predict(lambda x: {"y": -x}, scans, root=None, **options)["y"]
             for source, output in zip(scans, decollate_batch(found), strict=True):
                 assert torch.equal(output, -source) and torch.equal(output.affine, source.affine)

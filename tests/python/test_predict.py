@@ -118,7 +118,7 @@ def test_a_share_of_given_indices_stays_on_its_rank():
         )
         return seen
 
-    assert run(job, 2) == [[([8, 1], [-8, -1]), ([5], [-5])], [([2, 7], [-2, -7])]]
+    assert run(job, 2) == [[([8, 1], [-8, -1]), ([5, 2], [-5, -2])], [([7], [-7])]]
 
 
 def test_errors_reach_all_ranks_and_leave_the_group_usable(hosts):

@@ -90,7 +90,7 @@ def test_a_samples_draws_follow_from_seed_epoch_and_place_alone():
         for dataset in datasets():
             torch.manual_seed(0)
             make = functools.partial(
-                instep.Loader, dataset, global_batch_size=batch_size, **options
+                instep.Loader, dataset, global_batch_size=batch_size, **{"seed": 0} | options
             )
             loader = make()
             found.append([whole_pass(loader), whole_pass(loader), whole_pass(make(seed=1))])
@@ -117,7 +117,9 @@ def test_a_resumed_pass_has_the_draws_of_an_unbroken_one():
 def test_with_keys_a_sample_keeps_its_draws():
     def job():
         keys = [at % 3 for at in range(10)]
-        loader = instep.Loader(Drawing(random.random), global_batch_size=4, keys=keys, shuffle=True)
+        loader = instep.Loader(
+            Drawing(random.random), global_batch_size=4, keys=keys, shuffle=True, seed=0
+        )
         return sorted(whole_pass(loader))
 
     assert run(job, 2)[0] == job()
@@ -142,7 +144,9 @@ def test_a_collate_fn_draws_alike_whether_or_not_the_samples_are_seeded():
         pass
 
     def draws(dataset):
-        loader = instep.Loader(dataset, global_batch_size=3, collate_fn=lambda _: torch.rand(1))
+        loader = instep.Loader(
+            dataset, global_batch_size=3, collate_fn=lambda _: torch.rand(1), seed=0
+        )
         return whole_pass(loader)
 
     assert draws(list(range(7))) == draws(Seeded(range(7)))

@@ -1,5 +1,4 @@
 import copy
-import warnings
 
 import pytest
 import torch
@@ -118,17 +117,13 @@ def test_combine_carries_first_and_second_derivatives(op):
         torch.testing.assert_close(found, tuple(each[rank] for each in expected))
 
 
-def test_combine_says_when_a_gradient_is_lost():
+def test_combine_keeps_a_gradient_unless_told_otherwise():
     def job():
         value = torch.ones(2, requires_grad=True)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(3):
-                assert not instep.combine(value).requires_grad
-                assert not instep.combine(value, differentiable=False).requires_grad
+        assert instep.combine(value).requires_grad
+        assert not instep.combine(value, differentiable=False).requires_grad
         for other in (None, value.detach()):
             with pytest.raises(ValueError, match="none from rank 1"):
                 instep.combine(other if instep.rank() else value, differentiable=True)
-        return ["differentiable=True" in str(each.message) for each in caught]
 
-    assert run(job, 2) == [[True]] * 2
+    run(job, 2)

@@ -2,7 +2,6 @@
 
 import os
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -105,7 +104,7 @@ class OwnStream(IterableDataset):
     ("fault", "text"),
     [
         ("whole pass", "rank 1: epoch 2, step 0"),
-        ("cut short", "rank 1: epoch 0, step 0"),
+        ("set back", "rank 1: epoch 0, step 0"),
         ("sampler", "generator of its own"),
         ("stream", "generator of its own"),
         ("changed", "dataset[0] is not the same on rank 1"),
@@ -118,10 +117,10 @@ def test_each_pass_is_compared_once_its_loop_communicates(fault, text, backend):
         sampler = SecondEpochApart() if fault == "sampler" else None
         loader = instep.Loader(data, global_batch_size=4, sampler=sampler)
         for _ in range(2):
-            for number, _ in enumerate(loader):
+            for _ in loader:
                 dist.all_reduce(torch.ones(1))
-                if odd and fault == "cut short" and number == 2:
-                    break
+            if odd and fault == "set back":
+                loader.set_epoch(0)
             if odd and fault == "whole pass":
                 list(loader)
             if odd and fault == "changed":
@@ -130,19 +129,6 @@ def test_each_pass_is_compared_once_its_loop_communicates(fault, text, backend):
                 data.append(0)
 
     expect(launch(job, 2, backend=backend), instep.MismatchError, [1], text)
-
-
-def test_a_pass_that_repeats_a_short_one_gets_a_warning():
-    def look(count):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            list(zip(range(count), loader, strict=False))
-        return [(each.filename, "set_epoch" in str(each.message)) for each in caught]
-
-    loader = instep.Loader(range(20), global_batch_size=2, shuffle=True)
-    assert [look(count) for count in (1, 1, 3, 1, 3)] == [[], [], [], [], [(__file__, True)]]
-    loader.set_epoch(1)
-    assert look(3) == []
 
 
 @pytest.mark.parametrize("call", ["predict", "global_step"])

@@ -5,7 +5,6 @@ import ctypes
 import io
 import itertools
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -25,18 +24,20 @@ from steps_kit import assert_same_bits, gradients_of, state_of
 
 def test_micro_batches_are_runs_of_the_loaders_batches_and_are_dealt_whole():
     def job():
-        steps = instep.Steps(range(13), global_batch_size=10, micro_batch_size=3, shuffle=True)
+        steps = instep.Steps(
+            range(13), global_batch_size=10, micro_batch_size=3, shuffle=True, seed=0
+        )
         assert len(steps) == 2
         assert all(torch.equal(ids, batch) for ids, batch in next(iter(steps)))
         return [(step.ids.tolist(), [ids.tolist() for ids, _ in step]) for step in steps]
 
     full, short = (
-        x.tolist() for x, _ in instep.Loader(range(13), global_batch_size=10, shuffle=True)
+        x.tolist() for x, _ in instep.Loader(range(13), global_batch_size=10, shuffle=True, seed=0)
     )
     assert run(job, 3) == [
         [(full, [full[0:3], full[3:6]]), (short, [short])],
-        [(full, [full[6:9]]), (short, [])],
-        [(full, [full[9:]]), (short, [])],
+        [(full, [full[6:8]]), (short, [])],
+        [(full, [full[8:]]), (short, [])],
     ]
 
 
@@ -141,7 +142,10 @@ def test_buffers_move_by_the_weighted_mean_or_take_the_first_value(ranks):
     def job():
         model = Counting()
         held = model.total, model.norm.running_mean
-        (step,) = instep.Steps(torch.arange(8.0), global_batch_size=8, micro_batch_size=3)
+        merge = {"total": "mean", "lowest": "mean", "[cfgl]*": "first"}
+        (step,) = instep.Steps(
+            torch.arange(8.0), global_batch_size=8, micro_batch_size=3, merge=merge
+        )
         step.backward(model, model)
         assert held[0] is model.total and held[1] is model.norm.running_mean
         return model.state_dict()
@@ -204,7 +208,7 @@ def test_an_exception_reaches_all_ranks_and_changes_nothing():
 
     def job():
         model, is_last = small_model(), instep.rank() == 1
-        options = {"global_batch_size": 8, "micro_batch_size": 2}
+        options = {"global_batch_size": 8, "micro_batch_size": 2, "seed": 0}
         step = next(iter(instep.Steps(small_data(), **options)))
         step.backward(model, lambda batch: model(batch).mean())
         before = copy.deepcopy(state_of(model))
@@ -272,7 +276,7 @@ def test_a_count_of_zero_and_unreadable_samples():
         assert step.backward(model, lambda batch: model(batch).mean()) == 4
         assert model.weight.grad.item() == pytest.approx(4)
         (step,) = instep.Steps(torch.ones(4, 1), collate_fn=lambda x: x[0][None], **options)
-        with pytest.warns(match=r"Return \(sum, count\)"):
+        with pytest.raises(ValueError, match=r"return \(sum, count\)"):
             step.backward(model, lambda batch: model(batch).mean())
 
     run(job, 2)
@@ -358,28 +362,14 @@ def test_a_gradient_that_is_kept_is_not_overwritten_by_later_steps():
     assert_same_bits(*zip(*kept, strict=True))
 
 
-def test_other_thread_counts_or_micro_batches_get_a_warning():
-    def job():
-        make = lambda size: instep.Steps(range(8), global_batch_size=4, micro_batch_size=size)  # noqa: E731
-        state = make(2).state_dict()
-        with pytest.warns(match="micro_batch_size=2, but here it is 1"):
-            make(1).load_state_dict(state)
-        torch.set_num_threads(1 + instep.rank())
-        with pytest.warns(match=r"thread counts are \[1, 2\]"):
-            steps = make(2)
-        with warnings.catch_warnings(record=True) as caught:
-            steps.load_state_dict(state)
-        return [str(each.message).partition(", so")[0] for each in caught]
+def test_a_state_of_another_cut_gets_a_warning():
+    def make(size, chain=1):
+        return instep.Steps(range(8), global_batch_size=4, micro_batch_size=size, accumulate=chain)
 
-    assert run(job, 2) == [[], ["the state was saved with threads=1, but here it is 2"]]
-
-
-def test_a_parameter_outside_the_model_gets_a_warning():
-    model, temperature = small_model(), nn.Parameter(torch.ones(1))
-    step = next(iter(instep.Steps(small_data(), global_batch_size=4, micro_batch_size=2)))
-    with pytest.warns(match=r"shape \[1\] that is not in the model") as caught:
-        step.backward(model, lambda batch: model(batch).mean() * temperature)
-    assert caught[0].filename == __file__
+    with pytest.warns(match="micro_batch_size=2, but here it is 1"):
+        make(1).load_state_dict(make(2).state_dict())
+    with pytest.warns(match="accumulate=1, but here it is 2"):
+        make(1, 2).load_state_dict(make(1).state_dict())
 
 
 @pytest.mark.parametrize(
@@ -388,6 +378,7 @@ def test_a_parameter_outside_the_model_gets_a_warning():
         ("weights", "0.bias has other values on rank 1"),
         ("buffers", "1.running_mean has other values on rank 1"),
         ("layout", "with strides [1, 5]"),
+        ("mode", "in eval mode on rank 1"),
         ("epoch", "epoch=1"),
         ("scale", "scale=2.0"),
     ],
@@ -404,6 +395,8 @@ def test_ranks_that_only_seem_to_agree_are_named(fault, text):
                 (model[0].bias if fault == "weights" else model[1].running_mean).data[0] += 1e-6
             if odd and fault == "layout":
                 model[0].weight.data = model[0].weight.data.t().contiguous().t()
+            if odd and fault == "mode":
+                model[2].eval()
             if not odd and fault == "epoch":
                 steps.set_epoch(0)
 
@@ -412,13 +405,9 @@ def test_ranks_that_only_seem_to_agree_are_named(fault, text):
 
 def test_models_that_communicate_are_refused_by_name():
     def job():
-        from torch.distributed.fsdp import fully_shard
-
         step = next(iter(instep.Steps(small_data(), global_batch_size=4, micro_batch_size=2)))
-        sharded = fully_shard(small_model(), mesh=dist.init_device_mesh("cpu", (2,)))
         synced = nn.SyncBatchNorm.convert_sync_batchnorm(small_model())
         for model, text in (
-            (sharded, "FSDP"),
             (synced, "SyncBatchNorm"),
             (nn.LazyLinear(1), "lazy"),
         ):
@@ -456,6 +445,8 @@ def test_memory_grows_with_the_logarithm_of_the_micro_batches(hosts):
     ("arguments", "error", "text"),
     [
         ({"micro_batch_size": 0}, ValueError, "micro_batch_size must be at least 1"),
+        ({"accumulate": 0}, ValueError, "accumulate must be at least 1"),
+        ({"merge": {"a": "last"}}, ValueError, '"max", "min" or "first"'),
         ({"global_batch_size": None}, TypeError, "needs global_batch_size"),
         ({"batch_size": 2}, TypeError, "no batch_size"),
         ({"keys": [0] * 4}, TypeError, "keys"),

@@ -20,10 +20,12 @@ from torch.utils.data import DataLoader, RandomSampler
 import instep
 from harness import ROOT, command, run
 
-LIGHTNING, LIGHTNING_STEPS, ACCELERATE, ACCELERATE_STEPS, TRAINER, METRICS = re.findall(
+LIGHTNING, LIGHTNING_LOADER, ACCELERATE, TRAINER, METRICS = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/trainers.md").read_text(), re.DOTALL
 )
 RECIPES = {"lightning": LIGHTNING, "accelerate": ACCELERATE, "trainer": TRAINER}
+pytestmark = pytest.mark.slow
+
 STEPS = 9  # Three epochs, in batches of 10, 10 and 1.
 STOPS = [3, 4]  # After an epoch's last step, and in mid-epoch.
 
@@ -75,11 +77,11 @@ def refusal(fn, *args, **kwargs):
 
 
 def global_batches(data):
-    loader = instep.Loader(data, global_batch_size=10, shuffle=True)
+    loader = instep.Loader(data, global_batch_size=10, shuffle=True, seed=0)
     return [batch for _ in range(3) for batch, _ in loader]
 
 
-def serial_classifier():
+def serial_classifier(decay=1):
     """The weights, and which samples they get right."""
     torch.manual_seed(0)
     inputs, labels = torch.randn(21, 4), torch.randint(3, (21,))
@@ -89,6 +91,7 @@ def serial_classifier():
         cross_entropy(model(inputs[ids]), labels[ids]).backward()
         optimizer.step()
         optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] *= decay
     return weights(model), model(inputs).argmax(1) == labels
 
 
@@ -116,9 +119,7 @@ def lightning_recipe(folder):
 
 def accelerate_recipe(folder):
     names = execute(ACCELERATE, folder / "accelerate")
-    two = edited(ACCELERATE, "ShardSampler(data)", "ShardSampler(range(2))")
-    few = execute(two, folder / "accelerate")
-    return weights(names["model"]), [(each["hits"], each["samples"]) for each in (names, few)]
+    return weights(names["model"]), names["accuracy"]
 
 
 def stop_recipes(folder):
@@ -141,15 +142,17 @@ def resume_recipes(folder):
 
 def exact_recipes(folder):
     """With dropout, which GPT-2 has anyway."""
-    lightning = edited(LIGHTNING, "model = C", f"{LIGHTNING_STEPS}\nmodel = ExactC")
-    accelerate = ACCELERATE[: ACCELERATE.index("loader = ")] + ACCELERATE_STEPS
+    with_loader = edited(LIGHTNING, "model = C", f"{LIGHTNING_LOADER}\nmodel = DdpC")
     linear = "torch.nn.Linear(4, 3)"
     dropping = f"torch.nn.Sequential(torch.nn.Dropout(), {linear})"
+    # On a CPU, Lightning takes "16-mixed" for "bf16-mixed", which has no scaler.
+    mixed = 'L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 64.0))'
     programs = {
-        "lightning": edited(lightning, linear, dropping),
-        "accelerate": edited(accelerate, linear, dropping),
+        "lightning": edited(LIGHTNING, linear, dropping),
+        "16-mixed": edited(LIGHTNING, "logger=False", f"logger=False, plugins=[{mixed}]"),
+        "accelerate": edited(ACCELERATE, linear, dropping),
         "trainer": TRAINER,
-        "plain lightning": lightning,
+        "loader": with_loader,
     }
     size = instep.world_size()
     return {name: trained(each, folder / f"{name}-exact-{size}") for name, each in programs.items()}
@@ -285,7 +288,59 @@ def trainer_refusals(folder):
         refusal(tiny_trainer(folder / "stock", ignore_data_skip=True, max_steps=2).train, True),
         refusal(tiny_trainer, folder, auto_find_batch_size=True),
         refusal(tiny_trainer, folder, global_batch_size=0),
+        refusal(tiny_trainer, folder, global_batch_size=10, gradient_accumulation_steps=2),
     ]
+
+
+def masked_evaluation(folder):
+    """Its collator draws the masks, from one generator for the whole batch."""
+    trainer = tiny_trainer(folder, "masked")
+
+    def collate(samples):
+        texts = torch.stack([each["input_ids"] for each in samples])
+        return {
+            "input_ids": texts,
+            "labels": texts.masked_fill(torch.rand(texts.shape) < 0.5, -100),
+        }
+
+    trainer.data_collator = collate
+    return trainer.evaluate(trainer.train_dataset)["eval_loss"]
+
+
+def sharded_trainer(folder):
+    """One rank has the whole model. Three stop and two go on, past a checkpoint that was cut short."""
+    from torch.distributed.fsdp import fully_shard
+    from transformers import GPT2LMHeadModel, TrainingArguments
+
+    from instep.transformers import Trainer
+
+    size, (model, data) = instep.world_size(), tiny_task("causal")
+    folder /= "sharded" if size > 1 else "whole"
+    saving = {"save_steps": 2, "max_steps": 2 if size == 3 else 4, "lr_scheduler_type": "constant"}
+    args = TrainingArguments(folder, use_cpu=True, per_device_train_batch_size=2, **saving)
+    for part in (*model.transformer.h, model) if size > 1 else ():
+        fully_shard(part)
+    (folder / "checkpoint-3").mkdir(parents=True, exist_ok=True)
+    trainer = Trainer(model, args, train_dataset=data, global_batch_size=10)
+    trainer.train(resume_from_checkpoint=True)
+    trainer.save_model(folder / "final")
+    instep.barrier()
+    return weights(GPT2LMHeadModel.from_pretrained(folder / "final")), trainer.evaluate(data)[
+        "eval_loss"
+    ]
+
+
+def lightning_stream(folder):
+    stream = "Stream(data)"
+    program = edited(LIGHTNING, "Steps(data,", f"Steps({stream},").replace(", shuffle=True", "")
+    program = edited(
+        program, "class Classifier", "from test_trainers import Stream\nclass Classifier"
+    )
+    found = [trained(program, folder / "unbroken-stream")]
+    for stop in (2, 3, 4):
+        execute(program, folder / f"stream-{stop}", stop)
+        found.append(trained(program, folder / f"stream-{stop}"))
+    return found
 
 
 def second_sharding(folder):
@@ -331,6 +386,8 @@ JOBS = {
         exact_recipes,
         trainer_against_serial,
         metrics_recipe,
+        masked_evaluation,
+        sharded_trainer,
     ],
     2: [
         resume_recipes,
@@ -340,8 +397,9 @@ JOBS = {
         trainer_with_a_stream,
         trainer_refusals,
         second_sharding,
+        sharded_trainer,
     ],
-    1: [exact_recipes, serial_transformers],
+    1: [exact_recipes, serial_transformers, masked_evaluation, sharded_trainer, lightning_stream],
 }
 
 
@@ -369,7 +427,6 @@ def results(tmp_path_factory):
     return lambda fn, ranks: [each[fn.__name__] for each in jobs[ranks]]
 
 
-@pytest.mark.slow
 def test_lightning_trains_as_one_process_and_validates_each_sample_once(results):
     want, right = serial_classifier()
     for got, accuracy, counts in results(lightning_recipe, 3):
@@ -379,10 +436,10 @@ def test_lightning_trains_as_one_process_and_validates_each_sample_once(results)
 
 
 def test_accelerate_trains_as_one_process_and_evaluates_each_sample_once(results):
-    want, right = serial_classifier()
-    for got, counts in results(accelerate_recipe, 3):
+    want, right = serial_classifier(decay=0.9)
+    for got, accuracy in results(accelerate_recipe, 3):
         assert_close(got, want)
-        assert counts == [(right[:samples].sum(), samples) for samples in (21, 2)]
+        assert_close(accuracy, right.float().mean())
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -402,19 +459,21 @@ def test_a_job_stopped_on_three_ranks_ends_as_an_unbroken_one(results, name, sto
         if name == "trainer":
             assert torch.equal(got, results(exact_recipes, 1)[0][name][1])
         else:
-            assert_close(got, serial_classifier()[0])
+            assert_close(got, serial_classifier(0.9 if name == "accelerate" else 1)[0])
 
 
-@pytest.mark.parametrize(("name", "steps"), [("lightning", 9), ("accelerate", 3), ("trainer", 9)])
-def test_steps_give_the_same_bits_on_any_number_of_ranks(results, name, steps):
+@pytest.mark.parametrize("name", ["lightning", "16-mixed", "accelerate", "trainer"])
+def test_steps_give_the_same_bits_on_any_number_of_ranks(results, name):
     want = results(exact_recipes, 1)[0][name][1]
     for found in results(exact_recipes, 2) + results(exact_recipes, 3):
-        assert found[name][0] == steps
+        assert found[name][0] == STEPS
         assert torch.equal(found[name][1], want)
 
 
-def test_lightning_with_steps_trains_as_one_process(results):
-    assert_close(results(exact_recipes, 3)[0]["plain lightning"][1], serial_classifier()[0])
+def test_lightning_with_a_loader_or_a_scaler_trains_as_one_process(results):
+    found, (want, _) = results(exact_recipes, 3)[0], serial_classifier()
+    assert_close(found["loader"][1], want)
+    assert_close(found["16-mixed"][1], want, rtol=0, atol=5e-3)
 
 
 def test_trainer_resumes_a_sampler_that_has_its_own_generator(results):
@@ -427,13 +486,33 @@ def test_trainer_resumes_a_stream_without_a_length(results):
         assert [torch.equal(each, unbroken) for each in resumed] == [True, True]
 
 
+def test_lightning_resumes_a_stream_although_it_reads_ahead(results):
+    (((_, unbroken), *resumed),) = results(lightning_stream, 1)
+    assert [(taken, torch.equal(got, unbroken)) for taken, got in resumed] == [
+        (7, True),
+        (6, True),
+        (5, True),
+    ]
+
+
+def test_trainer_evaluates_a_masked_model_alike_on_any_ranks(results):
+    assert results(masked_evaluation, 3) == results(masked_evaluation, 1) * 3
+
+
+def test_trainer_trains_saves_and_resumes_a_sharded_model_to_the_whole_ones_bits(results):
+    ((want, loss),) = results(sharded_trainer, 1)
+    for got, its_loss in results(sharded_trainer, 2):
+        assert torch.equal(got, want) and its_loss == loss
+
+
 def test_trainer_refuses_what_it_cannot_do_exactly(results):
-    for other_size, stock, stock_anew, unsupported, zero in results(trainer_refusals, 2):
+    for other_size, stock, stock_anew, unsupported, zero, both in results(trainer_refusals, 2):
         assert "ValueError: the state was saved with global_batch_size=10" in other_size
         assert "ignore_data_skip=True" in stock
         assert stock_anew == "not refused"
         assert "does not support auto_find_batch_size" in unsupported
         assert "ValueError: global_batch_size" in zero
+        assert "gradient_accumulation_steps makes it 8" in both
 
 
 def test_torchmetrics_is_exact_with_an_empty_shard(results):

@@ -1,5 +1,6 @@
 """A group's ranks as the workflows see them: shared failure, agreed arguments, moving values."""
 
+import pickle
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -8,12 +9,13 @@ import torch
 import torch.distributed as dist
 
 from instep import _core
-from instep._comm.packing import Codec
+from instep._comm.packing import Codec, pickled_within
 from instep._support import checks
 from instep._support.errors import DeadlockError, MismatchError, PeerLostError, TimeoutError
 from instep._torch import c10d
 
-_FIRST_TAG = 1 << 32  # torch's tags have 32 bits.
+SUM_TAG = _FIRST_TAG = 1 << 32  # torch's tags have 32 bits.
+_REPORT_BYTES = 2048
 _FATAL = (MismatchError, PeerLostError, DeadlockError, TimeoutError)
 
 Prepare = Callable[[], tuple[Sequence[Any], int, str]]
@@ -118,6 +120,25 @@ class Communicator:
 
     def all_gather(self, name: str, value: Any) -> list[Any]:
         return self.exchange(name, "all_gather", lambda: ([value], 0, ""))
+
+    def report(self, name: str, make: Callable[[], Any]) -> list[Any]:
+        """All ranks' `make()`, whose failure is shared. Small values take only one collective."""
+        value, error, own = None, None, b""
+        try:
+            own = pickled_within(_REPORT_BYTES, value := make())
+        except Exception as failure:
+            error = failure
+        whole = memoryview(bytearray(_REPORT_BYTES * self.size))
+        self.core.all_gather(own.ljust(_REPORT_BYTES, b"\0"), whole, f"{name}()")
+        if all(whole[::_REPORT_BYTES]):
+            return [pickle.loads(whole[at:]) for at in range(0, len(whole), _REPORT_BYTES)]
+
+        def prepare() -> tuple[Sequence[Any], int, str]:
+            if error is not None:
+                raise error
+            return [value], 0, ""
+
+        return self.exchange(name, "all_gather", prepare)
 
     def all_to_all(self, name: str, values: Sequence[Any]) -> list[Any]:
         return self.exchange(name, "all_to_all", lambda: (values, 0, ""))

@@ -66,6 +66,31 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+class _SmallPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        is_plain = type(value) is torch.Tensor and objects.is_plain_and_dense(value)
+        if not is_plain or value.numel() > _MOST_INLINE:
+            raise OverflowError
+        return _tensor_of, (value.tolist(), value.dtype, tuple(value.shape))
+
+
+def _tensor_of(values: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu").view(shape)
+
+
+def pickled_within(room: int, value: Any) -> bytes:
+    """With its tensors inside; empty if it does not fit."""
+    file = io.BytesIO()
+    try:
+        _SmallPickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    except OverflowError:
+        return b""
+    return file.getvalue() if file.tell() <= room else b""
+
+
+_MOST_INLINE = 400
 _LENGTH_BYTES = 8
 
 

@@ -122,6 +122,9 @@ class SamplerOrder:
             self._generator.set_state(generator_state.cpu())
         self._drawn = None
 
+    def reseed(self, seed: int) -> None:
+        self._seed, self._drawn = seed, None
+
     def _layers(self) -> list[Any]:
         """A BatchSampler only groups what its own sampler draws."""
         inner = None if self.bounds is None else getattr(self._sampler, "sampler", None)

@@ -20,7 +20,7 @@ from torch.utils.data import (
 from instep._loading import fingerprint
 from instep._model.generators import Generators
 from instep._support import rng
-from instep._torch import objects
+from instep._torch import metadata, objects
 from instep._torch.pytree import tree_leaves
 
 Request = tuple[int, Sequence[tuple[list[int], Sequence[int]]]]
@@ -41,6 +41,7 @@ class Fetcher:
     def __init__(self, dataset: Any, collate: Callable[[Any], Any] | None, seed: int) -> None:
         self.dataset = dataset
         self._collate = collate or default_collate
+        self._is_plain = self._collate in (default_collate, metadata.collate)
         self.seeds = rng.Seeds(seed, "samples")
         self.renew()
 
@@ -53,7 +54,7 @@ class Fetcher:
     def __getitem__(self, request: Request) -> list[Batch]:
         epoch, batches = request
         # Seeding takes several times as long as indexing a tensor.
-        if self._only_stores and self._collate is default_collate:
+        if self._only_stores and self._is_plain:
             return [self.collated(self._samples(indices)) for indices, _ in batches]
         with rng.kept(), self.generators.kept():
             return [self.collated(self._seeded_samples(epoch, *batch)) for batch in batches]
@@ -64,7 +65,7 @@ class Fetcher:
 
     def collated(self, samples: Any) -> Batch:
         content = self._collate(samples)
-        if self._collate is default_collate or not isinstance(samples, list):
+        if self._is_plain or not isinstance(samples, list):
             return Batch(content, 0, False)
         shapes = [leaf.shape for leaf in tree_leaves(content) if isinstance(leaf, Tensor)]
         rows = {shape[0] for shape in shapes if shape}

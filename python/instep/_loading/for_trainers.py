@@ -1,7 +1,10 @@
 """What trainers look for in a DataLoader."""
 
 import dataclasses
+import functools
+import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import NoReturn
 
 from torch.utils.data import default_collate
@@ -39,3 +42,27 @@ class SamplerView:
 
     def __bool__(self) -> bool:
         return True
+
+
+def _is_lightnings(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(("lightning.", "pytorch_lightning."))
+
+
+def asks_for_batch_size(frame: FrameType) -> bool:
+    """Lightning's `log` iterates a batch until it finds a tensor, and weighs by that one's length."""
+    return frame.f_code.co_name == "_extract_batch_size" and _is_lightnings(frame)
+
+
+def read_ahead_of(frame: FrameType | None) -> Callable[[], int]:
+    """Lightning holds a batch back from a loader without a length, to see the end coming."""
+    while frame:
+        if _is_lightnings(frame) and hasattr(
+            reader := frame.f_locals.get("self"), "prefetch_batches"
+        ):
+            return functools.partial(_held_by, weakref.ref(reader))
+        frame = frame.f_back
+    return int
+
+
+def _held_by(reader: Callable[[], object]) -> int:
+    return len(getattr(reader(), "batches", ()))

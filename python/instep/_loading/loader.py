@@ -40,7 +40,8 @@ class Loader(Passes[EvenShares]):
         dataset: A map-style dataset or an IterableDataset, the same on all ranks.
         global_batch_size: The samples of one step, over all ranks.
         shuffle: Whether each epoch has another order, which depends on `seed` and the epoch.
-        seed: The same on all ranks.
+        seed: Decides the order and all random draws. By default it is drawn from torch's generator,
+            as a DataLoader's is; rank 0's counts, and a loaded state brings its own.
         drop_last: Whether to leave out a last global batch that is short.
         sampler: Instead of `shuffle`, the global order: a list of indices or a torch Sampler. That
             is drawn once an epoch, with the global generators seeded alike on all ranks.
@@ -63,16 +64,16 @@ class Loader(Passes[EvenShares]):
           resume reads up to its position again. Its `set_epoch` is called if it has one, and
           `len()` needs its length.
         - The two samples of an empty part are fillers, from the same global batch. Calls that take
-          `ids` drop them as repeats, except with `keys`. The row gathers without `ids`, and a
-          differentiable `combine`, warn of them.
+          `ids` drop them as repeats, except with `keys`. A row gather without `ids` or a `combine`
+          that may count them is a ValueError.
         - A short batch goes to fewer ranks, so that none gets the single sample that BatchNorm1d
           refuses. That needs more than two samples a rank in a full batch, and no `keys`.
-        - If `collate_fn` leaves out a sample, `weight` still counts it, with a warning; use `mean`.
-        - Before each sample, the global generators are seeded, and so are the dataset's transforms
-          that have `set_random_state` or `set_random_seed`. That takes about 20 µs, and is left out
-          for datasets that only store, such as tensors and lists. `collate_fn` goes on from the
-          last sample's draws. For other generators, `get_worker_info().seed` differs by rank,
-          worker and epoch.
+        - If `collate_fn` leaves out a sample, using `weight` on several ranks is a ValueError that
+          names `mean`.
+        - Before each sample, the global generators are seeded, and so are those that the dataset,
+          its transforms and `collate_fn` hold, MONAI's and Albumentations' among them. That takes
+          about 20 µs, and is left out for datasets that only store, such as tensors and lists.
+          `collate_fn` goes on from the last sample's draws.
         - One rank may peek with `next(iter(loader))`, but not keep an iterator of its own across
           collective calls.
         - The ranks' data are compared by a sample of the dataset's attributes, and if those differ,
@@ -93,7 +94,7 @@ class Loader(Passes[EvenShares]):
         *,
         global_batch_size: int | None = None,
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         drop_last: bool = False,
         sampler: Any = None,
         batch_sampler: Any = None,

@@ -11,7 +11,8 @@ from torch import Tensor
 from instep._support import checks, files, limits
 from instep._torch.objects import checksum
 
-VERSION = 2
+VERSION = EVENS_OUT = 3
+"""Version 3 differs from 2 only in how Steps cuts a last micro-batch of one."""
 
 _MOST_RANKS = 1 << 20
 
@@ -23,12 +24,12 @@ class LoaderState(NamedTuple):
     order: int | None
     legs: list[tuple[int, int]]
     generator: Tensor | None
+    version: int = 2
 
     def to_dict(self) -> dict[str, Any]:
         # The checksum has no key of its own, because torch.distributed.checkpoint refuses to load
         # into a dict that has a key which the saved one, of version 1, lacks.
         return {
-            "version": VERSION,
             **self._asdict(),
             "order": [self.order, self.checksum()],
             "legs": [list(leg) for leg in self.legs],
@@ -36,7 +37,7 @@ class LoaderState(NamedTuple):
 
     def checksum(self) -> int:
         generator = None if self.generator is None else checksum(self.generator.cpu())
-        return files.json_checksum([*self[:-1], generator])
+        return files.json_checksum([*self[:-2], generator])
 
 
 def from_dict(saved: Any) -> LoaderState:
@@ -50,7 +51,7 @@ def from_dict(saved: Any) -> LoaderState:
         version = checks.integer("version", saved["version"], 1)
         _check_size(saved)
         order, expected = (saved["order"], None) if version == 1 else saved["order"]
-        state = _checked(saved, order)
+        state = _checked(saved, order)._replace(version=version)
         if version > 1 and checks.integer("its checksum", expected) != state.checksum():
             raise ValueError("it does not fit its checksum")
     except (TypeError, ValueError, RecursionError) as error:
@@ -86,6 +87,8 @@ def _checked(saved: Mapping[str, Any], order: Any) -> LoaderState:
         [(checks.integer("legs", at), checks.integer("legs", n)) for at, n in saved["legs"]],
         generator,
     )
+    if not 0 < settings.get("threads", 1) <= _MOST_RANKS:
+        raise ValueError(f"threads is {settings['threads']}")
     if state.epoch >> 64:
         raise ValueError(f"epoch is {state.epoch}")
     if (state.order is None) != (state.batches == 0):

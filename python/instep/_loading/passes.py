@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -11,15 +12,14 @@ from instep._comm.communicator import Communicator
 from instep._job.lookup import Group, calls_made, communicator_of, position
 from instep._loading import fetching, loader_state, sampling
 from instep._loading.batches import GlobalBatches, SamplerOrder, count_batches
-from instep._loading.for_trainers import DEFAULTS, SamplerView
+from instep._loading.for_trainers import DEFAULTS, SamplerView, read_ahead_of
 from instep._loading.position import Pass, require_same_pass
 from instep._loading.same_data import SameData
 from instep._support import checks, files
-from instep._support.warn import warn
 
 Deal = TypeVar("Deal", bound=Callable[[range], Sequence[Sequence[int]]])
 
-_MADE_ANEW = ("_data_loader", "_requests", "_fetcher", "_same_data", "_pool")
+_MADE_ANEW = ("_data_loader", "_requests", "_fetcher", "_same_data", "_pool", "_ended", "_left")
 
 
 @dataclasses.dataclass
@@ -53,7 +53,11 @@ class Passes(Generic[Deal]):
     _latest: Pass
     _keys: Any = None
     _sampler: SamplerOrder | None
-    _was_cut_short = False
+    _is_seed_drawn = False
+    _left: Pass | None = None
+    """This epoch's latest pass, until `set_epoch` names the epoch again."""
+    _ended: Pass | None = None
+    """The pass that has ended the epoch before."""
 
     def _set_up(
         self,
@@ -72,7 +76,11 @@ class Passes(Generic[Deal]):
         self._begin(0)
         comm = communicator_of(group)
         with comm.agree(self._name) as call:
-            self._seed = checks.integer("seed", seed)
+            call.terms["seed"] = seed = None if seed is None else checks.integer("seed", seed)
+            if seed is None:
+                call.count = sampling.drawn_seed(comm, data_loader_args.get("generator"))
+        self._seed, self._is_seed_drawn = call.count if seed is None else seed, seed is None
+        with comm.agree(self._name) as call:
             self._choose_order(global_batch_size, sampler, batch_sampler)
             self._arguments = sampling.loader_arguments(
                 self._name, data_loader_args, ["batch_size"]
@@ -100,7 +108,7 @@ class Passes(Generic[Deal]):
     @property
     def epoch(self) -> int:
         """The number of the pass that is under way or comes next."""
-        return self._epoch
+        return self._epoch + self._was_left()
 
     @property
     def drop_last(self) -> bool:
@@ -126,11 +134,11 @@ class Passes(Generic[Deal]):
         """Makes the next pass that of `epoch`, an integer from 0 on. Local.
 
         Naming the present epoch keeps a loaded position. Without this call, the epoch advances
-        whenever a pass is exhausted.
+        when a pass is exhausted, or is left after two batches or after it was trained on.
         """
         if (epoch := checks.integer("epoch", epoch, 0)) != self._epoch:
             self._begin(epoch)
-        self._was_cut_short = False
+        self._left = None
 
     def __len__(self) -> int:
         """The steps of a whole pass, which are the same on all ranks. Local.
@@ -140,7 +148,7 @@ class Passes(Generic[Deal]):
         """
         count = len(self.dataset)
         if self._sampler is not None:
-            count = self._sampler.count(self._epoch, count)
+            count = self._sampler.count(self.epoch, count)
         if self.global_batch_size is None:
             return count
         return count_batches(count, self.global_batch_size, self._drop_last)
@@ -152,13 +160,16 @@ class Passes(Generic[Deal]):
         `global_step` has succeeded on it, so after an error the state goes on with that step. It is
         alike on all ranks, and carries a checksum, so it cannot be edited.
         """
-        latest, settings = self._latest, {**self._settings(), **self._conditions()}
-        generator = self._sampler.generator_state(self._epoch) if self._sampler else None
-        order = latest.order if latest.counted else None
-        segments = [each for each in latest.segments if each[0] < latest.counted]
-        return loader_state.LoaderState(
-            settings, self._epoch, latest.counted, order, segments, generator
-        ).to_dict()
+        latest, epoch = self._latest, self._epoch
+        if self._ended and self._ended.read_ahead():
+            latest, epoch = self._ended, self._ended.epoch
+        ahead = latest.read_ahead()
+        done = min(latest.counted, latest.yielded - ahead) if ahead else latest.counted
+        generator = self._sampler.generator_state(epoch) if self._sampler else None
+        order = latest.order if done else None
+        segments = [each for each in latest.segments if each[0] < done]
+        state = loader_state.LoaderState(self._settings(), epoch, done, order, segments, generator)
+        return self._stored(state).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on where `state` was taken, on any number of ranks. Local.
@@ -167,11 +178,12 @@ class Passes(Generic[Deal]):
             state: What `state_dict` returned.
 
         Raises:
-            ValueError: `state` is damaged or of a newer instep; or it has another `seed` or
-                `shuffle`, or in mid-pass any other setting. Nothing has changed then.
+            ValueError: `state` is damaged or of a newer instep; or it has another `shuffle`, or
+                another `seed` than was given, or in mid-pass any other setting. Nothing has changed then.
         """
         saved = loader_state.from_dict(state)
-        for name, value in self._settings().items():
+        seed = saved.settings.get("seed", self._seed) if self._is_seed_drawn else self._seed
+        for name, value in (self._settings() | {"seed": seed}).items():
             was = saved.settings.get(name)
             if was != value and (saved.batches or name in ("seed", "shuffle")):
                 raise ValueError(f"the state was saved with {name}={was}, but here it is {value}")
@@ -180,28 +192,28 @@ class Passes(Generic[Deal]):
                 self._sampler.restore(saved.generator)
             except RuntimeError as error:
                 raise ValueError(f"the Loader state's generator is damaged: {error}") from None
+            self._sampler.reseed(seed)
+        self._seed, self._data_loader = seed, self._data_loader if seed == self._seed else None
         self._begin(saved.epoch, Pass(saved.batches, saved.legs, saved.order))
-        for name, value in self._conditions().items():
-            if (was := saved.settings.get(name, value)) != value:
-                warn(
-                    f"the state was saved with {name}={was}, but here it is {value}, so this run "
-                    "will not have the bits of an unbroken one"
-                )
+        self._adopt(saved)
 
     def __getstate__(self) -> dict[str, Any]:
         """It names no private class, so that those may move."""
         state = {name: value for name, value in vars(self).items() if name not in _MADE_ANEW}
         for name, each in (("_start", self._start), ("_latest", self._latest)):
             state[name] = {"yielded": each.counted, "legs": each.segments, "order": each.order}
+        state["_was_cut_short"] = self._was_left()
         return {**state, "_sampler": self._sampler and vars(self._sampler), "_version": 1}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         files.require_version(f"the pickled {self._name}", state.pop("_version", 0), 1)
+        was_left = state.pop("_was_cut_short", False)
         vars(self).update(state)
         self._start, self._latest = (
             Pass(each["yielded"], each["legs"], each["order"])
             for each in (state["_start"], state["_latest"])
         )
+        self._left = Pass(is_trained=True) if was_left else None
         if state["_sampler"] is not None:
             self._sampler = object.__new__(SamplerOrder)
             vars(self._sampler).update(state["_sampler"])
@@ -217,9 +229,22 @@ class Passes(Generic[Deal]):
             "keys": self._keys is not None,
         }
 
-    def _conditions(self) -> dict[str, int]:
-        """What else decides the bits."""
-        return {}
+    def _stored(self, state: loader_state.LoaderState) -> loader_state.LoaderState:
+        """With what else decides the bits."""
+        return state
+
+    def _adopt(self, state: loader_state.LoaderState) -> None:
+        """Takes back what `_stored` has added."""
+
+    def _dealing(self) -> Any:
+        """What decides who gets which samples."""
+        return position(self._group)
+
+    def _was_left(self) -> bool:
+        last = self._left
+        if last is None or last.running:
+            return False
+        return last.is_trained or last.yielded >= self._start.counted + 2
 
     def _choose_order(self, global_batch_size: Any, sampler: Any, batch_sampler: Any) -> None:
         orders = {"sampler": sampler, "batch_sampler": batch_sampler}
@@ -269,7 +294,7 @@ class Passes(Generic[Deal]):
         return None if self._is_stream() else len(self.dataset)
 
     def _begin(self, epoch: int, start: Pass | None = None) -> None:
-        self._epoch, self._was_cut_short = epoch, False
+        self._epoch, self._left, self._ended = epoch, None, None
         self._start = self._latest = start or Pass()
 
     def _make_data_loader(self) -> DataLoader[Any]:
@@ -291,18 +316,19 @@ class Passes(Generic[Deal]):
 
     def _pass(self) -> Iterator[Loaded[Deal]]:
         """A batch that cannot be loaded gives its exception in place of the batches."""
-        start, outer, repeats = self._start, self._latest, self._was_cut_short
+        if self._was_left():
+            self._begin(self._epoch + 1)
+        start, outer = self._start, self._latest
         current = Pass(
             start.counted, list(start.segments), None, self._epoch, start.counted, running=True
         )
         calls = calls_made(self._group)
+        if self._is_stream():
+            current.read_ahead = read_ahead_of(inspect.currentframe())
         try:
             for step in self._dealt(current, outer.running):
                 if self._start is start:
-                    self._latest = current
-                    if current.yielded == start.counted + 2:
-                        self._was_cut_short = True  # Until the epoch changes.
-                        self._warn_if(repeats)
+                    self._latest = self._left = current
                 yield step
                 # Once this rank has made a collective call within the pass, the others are in one
                 # too, and so comparing them waits for nobody who is elsewhere.
@@ -311,26 +337,36 @@ class Passes(Generic[Deal]):
         finally:
             current.running = False
             if self._latest is current and outer.running and current.yielded == start.counted + 1:
-                self._latest = outer  # This was a peek from inside another pass.
+                self._latest = self._left = outer  # This was a peek from inside another pass.
         if self._start is start:
             self._begin(current.epoch + 1)
+            self._ended = current
+        current.plans.clear()
 
     def _dealt(self, current: Pass, is_nested: bool) -> Iterator[Loaded[Deal]]:
         """Deals each step to the ranks that there are when it starts. Workers load ahead."""
         place = None
-        while place != (place := position(self._group)):
+        while place != (place := self._dealing()):
             for step in (self._read if self._is_stream() else self._load)(current, is_nested):
                 current.yielded = step.number + 1
                 yield step
-                if position(self._group) != place:
+                if self._dealing() != place:
                     break
 
-    def _warn_if(self, repeats: bool) -> None:
-        if repeats:
-            warn(
-                f"this pass repeats the batches and random draws of epoch {self._epoch}, because "
-                "the last pass was not run to its end. Call set_epoch(n) before each pass"
-            )
+    def _dealt_again(self, step: Loaded[Deal]) -> Loaded[Deal]:
+        """As it would be dealt now. The rest of its pass follows by itself."""
+        current, number, whole = step.of, step.number, step.whole
+        if (deal := self._deal(current, whole, *position(self._group))) == step.deal:
+            return step
+        fetcher = fetching.Fetcher(self.dataset, self.collate_fn, self._seed)
+        if whole is None:
+            size = self.global_batch_size or 1
+            reader = fetching.StreamReader(fetcher, current.epoch, number, size, deal)
+            *_, batches = next(iter(fetching.data_loader(reader, None, self._arguments)))
+        else:
+            requests = _requests(current.epoch, whole, range(number, number + 1), deal)
+            batches = next(fetching.fetch(fetching.data_loader(fetcher, requests, self._arguments)))
+        return dataclasses.replace(step, deal=deal, batches=batches)
 
     def _check(self, current: Pass) -> None:
         """Collective."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from instep._comm.communicator import Communicator
@@ -28,8 +28,10 @@ class Pass:
     """Whether the loop has begun to train on a step."""
     is_checked: bool = False
     """Whether the ranks have compared it."""
-    checked_models: frozenset[int] = frozenset()
-    """The ids of those whose replicas they have compared within it."""
+    plans: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    """What the calls on its steps keep for the next ones."""
+    read_ahead: Callable[[], int] = int
+    """How many of its steps a trainer has taken, and not yet begun."""
 
     def note_training(self, *_: object) -> None:
         self.is_trained = True

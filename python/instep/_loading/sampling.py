@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from instep import _core
+from instep._comm.communicator import Communicator
 
 Order = TypeVar("Order", Tensor, range)
 
@@ -49,6 +50,16 @@ def indices_of(raw: bytearray) -> Tensor:
     if not raw:
         return torch.empty(0, dtype=torch.int64, device="cpu")
     return torch.frombuffer(raw, dtype=torch.int64)
+
+
+def drawn_seed(comm: Communicator, generator: torch.Generator | None = None) -> int:
+    """For the count of an agreement, which makes it rank 0's.
+
+    Drawn, so that the program's own seed decides, and so that each call has other draws.
+    """
+    generator = generator or torch.default_generator
+    drawn = torch.randint(1 << 32, (), generator=generator, device=generator.device)
+    return 0 if comm.rank else int(drawn)
 
 
 def order_of(length: int, shuffle: bool, seed: int, epoch: int) -> Tensor:

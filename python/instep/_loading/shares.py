@@ -72,15 +72,37 @@ class KeyShares(EvenShares):
 
 @dataclasses.dataclass
 class MicroBatches:
-    """Runs of one length, whatever the number of ranks. A rank gets consecutive ones, or none."""
+    """Runs of one length, whatever the number of ranks. A rank gets consecutive chains of them.
+
+    If it `interleaves`, they are dealt in turn, and a number past the last stands for a filler.
+    """
 
     rank: int
     size: int
     length: int
+    chain: int
+    evens_out: bool
+    interleaves: bool
 
     def __call__(self, span: range) -> list[Sequence[int]]:
-        numbers = self.numbers(span, self.rank)
-        return [span[at * self.length : (at + 1) * self.length] for at in numbers]
+        count = self.count(span)
+        starts = [*range(0, len(span), self.length), len(span)]
+        if self.evens_out and count > 1 and starts[-1] - starts[-2] == 1:  # BatchNorm refuses one.
+            starts[-2] -= (self.length - 1) // 2
+        own = (number if number < count else 0 for number in self.numbers(span))
+        return [span[starts[number] : starts[number + 1]] for number in own]
 
-    def numbers(self, span: range, rank: int) -> range:
-        return sampling.even_share(range(-(-len(span) // self.length)), rank, self.size)
+    def count(self, span: range) -> int:
+        return -(-len(span) // self.length)
+
+    def chain_counts(self, span: range) -> list[int]:
+        chains = range(-(-self.count(span) // self.chain))
+        return [len(sampling.even_share(chains, rank, self.size)) for rank in range(self.size)]
+
+    def numbers(self, span: range) -> range:
+        count = self.count(span)
+        if self.interleaves:
+            return range(self.rank, -(-count // self.size) * self.size, self.size)
+        counts = self.chain_counts(span)
+        first = sum(counts[: self.rank])
+        return range(count)[first * self.chain : (first + counts[self.rank]) * self.chain]

@@ -26,10 +26,13 @@ def _forward_locally(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any
     return wrapper.module(*args, **kwargs)
 
 
+def wrappers_among(modules: Iterable[nn.Module]) -> list[DistributedDataParallel]:
+    return [each for each in modules if isinstance(each, DistributedDataParallel)]
+
+
 @contextlib.contextmanager
-def without_ddp(modules: Iterable[nn.Module]) -> Iterator[None]:
+def without_ddp(wrappers: list[DistributedDataParallel]) -> Iterator[None]:
     """Even under no_sync, a DDP wrapper's forward pass may communicate; so it is bypassed."""
-    wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
     earlier = [vars(wrapper).get("forward") for wrapper in wrappers]
     for wrapper in wrappers:
         vars(wrapper)["forward"] = functools.partial(_forward_locally, wrapper)

@@ -1,42 +1,40 @@
 """What a step asks of a model: that it is alike on all ranks, and that it does not communicate."""
 
 import functools
-import itertools
+from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from instep._comm.communicator import Communicator
-from instep._torch import objects
+from instep._torch import fsdp
 
 Outline = dict[str, str]
 """What each tensor is, in words, by its name."""
 
 
-def refuse_communicating(name: str, model: nn.Module) -> None:
+def refuse_communicating(name: str, modules: Mapping[str, nn.Module]) -> None:
     """Ranks run different numbers of batches, so a layer's own collectives would not pair up."""
-    for module in model.modules():
+    for module in modules.values():
         if isinstance(module, nn.SyncBatchNorm) and module.training:
             raise ValueError(
                 f"{name}() cannot train SyncBatchNorm, which communicates in each forward pass. "
                 "Use plain BatchNorm, which sees one batch at a time, or GroupNorm"
             )
-        if objects.is_fsdp(module):
+        if fsdp.is_fsdp1(module):
             raise ValueError(
-                f"{name}() cannot train a model that FSDP has sharded: each rank needs the whole "
-                "model, plain or in DDP"
+                f"{name}() cannot train a model in FullyShardedDataParallel. Shard it with "
+                "torch.distributed.fsdp.fully_shard, which is FSDP2"
             )
 
 
-def outline_of(model: nn.Module, *, in_full: bool) -> Outline:
-    """Of the parameters; `in_full`, also of their layout in memory, and of the buffers."""
+def outline_of(tensors: Mapping[str, Tensor]) -> Outline:
     outline = {}
-    buffers = model.named_buffers() if in_full else ()
-    for name, each in itertools.chain(model.named_parameters(), buffers):
+    for name, each in tensors.items():
         if nn.parameter.is_lazy(each):
             raise ValueError(f"the model's {name} is lazy; call the model once before training")
         kind = type_of(each.dtype, each.shape)
-        if in_full and each.layout is torch.strided and not each.is_contiguous():
+        if each.layout is torch.strided and not each.is_contiguous():
             kind += f" with strides {list(each.stride())}"
         is_frozen = not each.requires_grad and isinstance(each, nn.Parameter)
         outline[name] = f"frozen {kind}" if is_frozen else kind
@@ -64,7 +62,3 @@ def require_same_outline(comm: Communicator, name: str, outline: Outline) -> Non
         everyone = comm.all_gather(name, outline)
         change = difference(everyone[0], "on rank 0", everyone[odd[0]], f"on rank {odd[0]}")
         comm.mismatch(f"the ranks' models differ in {name}(): {change}", odd)
-
-
-def devices_of(model: nn.Module) -> set[torch.device]:
-    return {each.device for each in (*model.parameters(), *model.buffers())}

@@ -16,6 +16,16 @@ def bits_of(tensor: Tensor) -> Tensor:
     return real.view(_INTEGERS[real.itemsize])
 
 
+def is_identical(one: Tensor, other: Tensor) -> bool:
+    """On a GPU it makes the CPU wait."""
+    return objects.is_like(one, other) and torch.equal(bits_of(one), bits_of(other))
+
+
+def digest_of(tensor: Tensor) -> Tensor:
+    """The sum of its bits. In their own type it wraps around, and needs no wider copy."""
+    return (bits := bits_of(tensor)).sum(dtype=bits.dtype)
+
+
 class Original:
     """A copy of one tensor, which notices a change without reading all of it."""
 

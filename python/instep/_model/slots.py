@@ -1,15 +1,9 @@
 """The room that a model's gradients and buffers take in a sum."""
 
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-
-from instep._torch.autograd import gradient_type
-
-Term = list[Tensor | None]
-"""A tensor for each slot; None adds nothing."""
 
 ALIGNMENT = 16  # Elements. A GPU's reductions round differently at another alignment.
 
@@ -20,7 +14,7 @@ class Slot:
     __slots__ = ("device", "dtype", "room", "shape", "strides")
 
     def __init__(self, like: Tensor, dtype: torch.dtype | None = None) -> None:
-        self.shape, self.device, self.dtype = like.shape, like.device, _wide(dtype or like.dtype)
+        self.shape, self.device, self.dtype = like.shape, like.device, wide(dtype or like.dtype)
         if like.layout is not torch.strided:
             like = torch.empty(self.shape, device="meta")
         elif not like.is_contiguous():
@@ -30,13 +24,13 @@ class Slot:
 
 
 @functools.cache
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type in which floats are summed."""
     if dtype.is_complex:
         return dtype if dtype == torch.complex128 else torch.complex64
-    if dtype.is_floating_point:
-        return dtype if dtype == torch.float64 else torch.float32
-    return torch.int64
+    return dtype if dtype == torch.float64 else torch.float32
 
 
-def gradient_slots(parameters: Sequence[Tensor]) -> list[Slot]:
-    return [Slot(each, gradient_type(each)) for each in parameters]
+def nothing(dtype: torch.dtype) -> complex:
+    """Minus zero is what leaves every number as it is: plus zero would change minus zero."""
+    return complex(-0.0, -0.0) if dtype.is_complex else -0.0

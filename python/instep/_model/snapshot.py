@@ -1,31 +1,28 @@
-"""Undoes what a client does to the model object, apart from the values of its tensors."""
+"""Undoes what a callback does to the model object, apart from the values of its tensors."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from instep._torch.autograd import hooks_of, version_of
+from instep._torch.objects import buffer_table, parameter_table
 
 _DEEPEST = 4  # Of containers within a module's attributes.
 
 
-class Snapshot:
-    """The modules' classes and attributes, with the lists, dicts, sets and plain tensors in them.
+class Attributes:
+    """The modules' attributes, with the lists, dicts, sets and plain tensors in them.
 
-    That covers hooks, modes and submodules. A tensor that has moved to another device stays there.
+    That covers hooks, modes and submodules, and not the values of parameters and buffers.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
-        self._classes = [(module, type(module)) for module in modules]
-        self._slots = [
-            _Slot(module, name, tensor)
-            for module in modules
-            for own in (module.named_parameters, module.named_buffers)
-            for name, tensor in own(recurse=False, remove_duplicate=False)
-        ]
-        self._seen = {id(slot.tensor) for slot in self._slots}
+    def __init__(self, modules: Sequence[nn.Module], *, with_parameters: bool = False) -> None:
+        tables = (own(each) for each in modules for own in (parameter_table, buffer_table))
+        self._seen = {id(tensor) for table in tables for tensor in table.values()}
+        # FSDP swaps the parameters of its modules.
+        self._seen.update(id(parameter_table(each)) for each in modules if not with_parameters)
         self._containers: list[tuple[Any, Any]] = []
         self._empty: list[Any] = []
         self._plain: list[tuple[Tensor, Tensor, int]] = []
@@ -49,10 +46,6 @@ class Snapshot:
                     self._record(item, depth - 1)
 
     def restore(self) -> None:
-        present = [getattr(slot.module, slot.name, None) for slot in self._slots]
-        for module, kind in self._classes:
-            if type(module) is not kind:  # As after register_parametrization.
-                module.__class__ = kind
         for container in filter(None, self._empty):
             container.clear()
         for container, contents in self._containers:
@@ -60,6 +53,28 @@ class Snapshot:
         for tensor, values, version in self._plain:
             if version_of(tensor) != version:
                 tensor.detach().copy_(values)
+
+
+class Snapshot:
+    """With the modules' classes too. A tensor that has moved to another device stays there."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self._classes = [(module, type(module)) for module in modules]
+        self._slots = [
+            _Slot(module, name, tensor)
+            for module in modules
+            for own in (module.named_parameters, module.named_buffers)
+            for name, tensor in own(recurse=False, remove_duplicate=False)
+        ]
+        self._attributes = Attributes(modules, with_parameters=True)
+
+    def restore(self) -> None:
+        present = [getattr(slot.module, slot.name, None) for slot in self._slots]
+        for module, kind in self._classes:
+            if type(module) is not kind:  # As after register_parametrization.
+                module.__class__ = kind
+        self._attributes.restore()
         for slot, occupant in zip(self._slots, present, strict=True):
             slot.restore(occupant)
 

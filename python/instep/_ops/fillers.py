@@ -79,9 +79,10 @@ def check_rows(name: str, rows: Tensor | None, ids: Tensor | None) -> None:
     """With ids, fillers are dropped as repeats. There are two, or some views of each."""
     if ids is not None:
         _fillers.are_unheeded = False
-    elif rows is not None and len(rows):
-        if _fillers.are_unheeded or (_fillers.are_present and len(rows) % 2 == 0):
-            raise _refusal(name, "Pass ids, or rows[:0] where the weight is 0")
+        return
+    count = 0 if rows is None else len(rows)
+    if count and (_fillers.are_unheeded or (_fillers.are_present and count % 2 == 0)):
+        raise _refusal(name, "Pass ids, or rows[:0] where the weight is 0")
 
 
 def check_terms(name: str, terms: Iterable[Any]) -> None:

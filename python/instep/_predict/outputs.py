@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._support.warn import warn
 from instep._torch import metadata, pytree
 from instep._torch.pytree import Path
 
@@ -118,5 +117,7 @@ def _meta_tensor(path: Path, column: _Described) -> Tensor:
             return metadata.collated(rows, column.states)
         except (RuntimeError, TypeError, KeyError) as error:
             why = f"the samples' cannot be collated ({error}). Return a list of the samples"
-    warn(f"predict() drops the metadata of the output{pytree.subscripts(path)}: {why}", once=True)
-    return torch.cat(column.batches)
+    raise ValueError(
+        f"predict() cannot keep the metadata of the output{pytree.subscripts(path)}: {why}, or "
+        "return output.as_tensor()"
+    )

@@ -16,10 +16,9 @@ from instep._loading import fetching, sampling
 from instep._loading.same_data import SameData
 from instep._predict import outputs
 from instep._predict.lists import Lists
-from instep._predict.lockstep import lockstep
-from instep._predict.replica import Replica, drawn_seed
+from instep._predict.replica import Replica
 from instep._support import checks, rng
-from instep._torch import pytree
+from instep._torch import metadata, pytree
 
 _NAME = "predict"
 
@@ -38,18 +37,20 @@ def predict(
 ) -> Any:
     """Runs `fn` on each sample of a dataset once, spread over the ranks. Collective.
 
-    Each call draws one seed from rank 0's generator. A sample's random draws depend on that and on
-    its index; those of `fn`, on the batch's first index.
+    The bits are the same on any number of ranks. Each call draws one seed from rank 0's generator.
+    A sample's random draws depend on that and on its index; those of `fn`, on the batch's first
+    index.
 
     Args:
         fn: Called on each batch, without gradients. It returns a tensor, an array, a list with an
             item per sample, or a dict, tuple or list of those. It makes no collective calls.
         dataset: A dataset with a length, the same on every rank.
         batch_size: The most samples in one call of `fn`.
-        model: The module that `fn` calls; a module passed as `fn` is its own. It gets rank 0's
-            buffers, and a DDP wrapper in it does not communicate. FSDP may have sharded it.
+        model: A module that `fn` calls; only needed if `fn` finds it in a roundabout way. All such
+            modules get rank 0's buffers, and their DDP wrappers do not communicate. FSDP may have
+            sharded them.
         root: The rank of `group` that gets the outputs, or None for all.
-        eval: Whether `model` runs in eval mode. Its mode is restored afterwards.
+        eval: Whether the modules that `fn` calls run in eval mode. Their modes are restored.
         progress: Whether to show a bar on a terminal.
         group: A torch process group; by default all ranks.
         **data_loader_args: For torch's DataLoader, such as `num_workers` or `collate_fn`.
@@ -66,21 +67,18 @@ def predict(
         MismatchError: The ranks differ in their data, `root`, `eval`, or the model's weights.
 
     Notes:
-        - Each rank takes a consecutive run of the dataset. With `batch_size=1`, the draws of `fn`
-          too are the same on any number of ranks.
+        - Each rank takes a consecutive run of whole batches. What `fn` changes in its modules'
+          buffers and attributes is undone after each; a torchmetrics metric adds up on its rank.
         - Return ragged outputs as a list. An empty dataset gives an empty tensor. The root briefly
           holds all outputs twice.
         - A list is structure, such as a model's heads, if each item has a row for each sample and
           its length does not follow the batch's. One that could be either in all batches is a
           ValueError, except for one item in batches of 1. A tuple is always structure, unless it
           holds only strings.
-        - MetaTensors keep each sample's metadata with MONAI's `list_data_collate` or
-          `batch_size=1`. Otherwise they become plain tensors, with a warning. Other tensor
-          subclasses with attributes become plain too, except as a list's items.
+        - MetaTensors keep each sample's metadata. If that cannot be told or collated, it is a
+          ValueError. Other tensor subclasses with attributes become plain, except as a list's items.
         - With FSDP, a rank with fewer batches repeats the dataset's first and drops the output.
           `fn` must call the sharded modules in the same order on every rank.
-        - Pass a DDP model that `fn` calls as `model`. Otherwise it may broadcast its buffers, which
-          fails if a rank has no batch.
     """
     comm = communicator_of(group)
     with comm.agree(_NAME) as call:
@@ -157,10 +155,10 @@ def predict_share(
             call.terms["batches"] = longest
         own = ["shuffle", "sampler", "drop_last"]
         arguments = sampling.loader_arguments(name, data_loader_args, own)
-        fetcher = fetching.Fetcher(dataset, arguments.get("collate_fn"), seed=0)
+        fetcher = fetching.Fetcher(dataset, arguments.get("collate_fn") or metadata.collate, seed=0)
         requests = ((0, [(listed, listed)]) for listed in map(Tensor.tolist, batches))
         loader = fetching.data_loader(fetcher, requests, arguments)
-        call.count = drawn_seed(comm, arguments.get("generator"))
+        call.count = sampling.drawn_seed(comm, arguments.get("generator"))
         call.terms.update(samples=len(indices), **replica.terms)
     fetcher.seeds, seeds = rng.Seeds(call.count, "samples"), rng.Seeds(call.count, "model")
     fetching.seed_workers(loader, arguments, call.count, comm.rank)
@@ -171,14 +169,13 @@ def predict_share(
         Progress(comm, name, len(indices), progress) as bar,
         comm.agree(name),
         watch,
-        lockstep(comm, name, replica.sharded) if in_step else contextlib.nullcontext(),
         replica.predicting(),
+        replica.lockstep(comm, name) if in_step else contextlib.nullcontext(),
     ):
         for number, (ids, (batch,)) in enumerate(zip(batches, loader, strict=True)):
             if not in_step and watch.another_failed():
                 break
-            rng.seed_all(seeds.at(0, int(ids[0])))
-            output = fn(batch.content)
+            output = replica.run(seeds.at(0, int(ids[0])), batch.content)
             if number < counted:
                 consume(ids, output)
                 bar.advance(len(ids))

@@ -83,9 +83,10 @@ def _sync(descriptor: int, how: Callable[[int], None]) -> None:
             raise
 
 
-def _sync_folder(folder: Path) -> None:
-    with naming(folder), contextlib.suppress(PermissionError):  # Writable need not be readable.
-        descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Of a file or a folder."""
+    with naming(path), contextlib.suppress(PermissionError):  # Writable need not be readable.
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             _sync(descriptor, os.fsync)
         finally:
@@ -96,7 +97,7 @@ def make_folder(folder: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync_folder(folder.parent)
+        sync(folder.parent)
 
 
 def unique_name() -> str:
@@ -143,7 +144,7 @@ def publish(file: BinaryIO, path: Path, keep: Callable[[Path], Any]) -> bool:
             if os.path.lexists(path) and keep(path):
                 return False
             Path(file.name).replace(path)
-        _sync_folder(path.parent)
+        sync(path.parent)
     return True
 
 

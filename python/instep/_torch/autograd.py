@@ -1,6 +1,6 @@
 """What instep needs of autograd's graph and engine."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -34,6 +34,25 @@ def leaves_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
                 nodes += [earlier for earlier, _ in node.next_functions]
                 if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
                     yield node.variable
+
+
+def depends_on(result: Tensor, term: Tensor) -> bool:
+    """Without a graph, only whether they are one tensor."""
+    nodes, seen = [result.grad_fn], {None}
+    while nodes and result is not term and term.grad_fn is not None:
+        if (node := nodes.pop(0)) is term.grad_fn:
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)  # type: ignore[arg-type]
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return result is term
+
+
+def versions_of(tensors: Collection[Tensor]) -> list[int]:
+    try:
+        return [each._version for each in tensors]
+    except RuntimeError:
+        return list(map(version_of, tensors))
 
 
 def version_of(tensor: Tensor) -> int:

@@ -6,6 +6,8 @@ import sys
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import default_collate
+from torch.utils.data._utils import collate as collating
 
 from instep._torch import objects
 
@@ -65,3 +67,13 @@ def collated(rows: list[Tensor], states: list[State]) -> Tensor:
     collate = importlib.import_module("monai.data.utils").collate_meta_tensor
     batch: Tensor = collate(list(map(with_state, rows, states)))
     return batch
+
+
+def collate(samples: Any) -> Any:
+    """As torch does, but a batch of MetaTensors has each sample's metadata, and not the first's."""
+    if _MODULE not in sys.modules:
+        return default_collate(samples)
+    own = importlib.import_module("monai.data.utils").collate_meta_tensor_fn
+    return collating.collate(
+        samples, collate_fn_map=collating.default_collate_fn_map | {meta_tensor_class(): own}
+    )

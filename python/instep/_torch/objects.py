@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,28 @@ def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether torch.compile has made it, or has changed it in place."""
+    if "torch._dynamo" not in sys.modules or not callable(value):
+        return False
+    attributes = getattr(value, "__dict__", {})
+    return isinstance(value, torch._dynamo.OptimizedModule) or any(
+        attributes.get(name) for name in ("_torchdynamo_orig_callable", "_compiled_call_impl")
+    )
+
+
 def unwrap_workers_dataset() -> None:
     """Makes get_worker_info().dataset, which is read-only, the dataset that its wrapper holds."""
     info: Any = get_worker_info()
@@ -32,32 +55,8 @@ def pickles_its_storage(kind: type[Tensor]) -> bool:
     )
 
 
-def is_fsdp(module: nn.Module) -> bool:
-    """Of either generation."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
-
-
-def end_fsdp_forward(module: Any) -> None:
-    """After an exception in mid-pass, ranks may differ in what they hold unsharded.
-
-    FSDP2's own reset_iter_state() is missing in older torch, and drops accumulated gradients.
-    """
-    if not hasattr(module, "_get_fsdp_state"):
-        return
-    state = module._get_fsdp_state()
-    idle = type(state._training_state).IDLE
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    state._training_state, state._state_ctx.iter_forward_root = idle, None
-    for group in filter(None, groups):
-        group._training_state = idle
-        group._post_forward_indices.clear()  # They steer the next backward pass's prefetching.
-        getattr(group.comm_ctx, "post_forward_order", []).clear()
-    module.reshard()
-
-
 def add_each(sums: list[Tensor], terms: list[Tensor]) -> None:
-    """In a few kernels on a GPU, as are the next two."""
+    """In a few kernels on a GPU, as are the next ones."""
     if sums:
         torch._foreach_add_(sums, terms)
 
@@ -67,11 +66,27 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def scaled_differences(these: list[Tensor], those: list[Tensor], factor: float) -> list[Tensor]:
-    if not these:
-        return []
-    torch._foreach_mul_(differences := torch._foreach_sub(these, those), factor)
-    return list(differences)
+def scale_each(tensors: list[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """A copy of all their elements."""
+    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
+
+
+def unflattened(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    return list(torch._utils._unflatten_dense_tensors(flat, like))
+
+
+def is_like(one: Any, other: Tensor) -> bool:
+    return isinstance(one, Tensor) and _kind_of(one) == _kind_of(other)
+
+
+def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.layout, tensor.device
 
 
 def is_unwrapped(tensor: Tensor) -> bool:

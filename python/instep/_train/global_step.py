@@ -1,29 +1,36 @@
 """One loss over all ranks' embeddings, with one process's gradients."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from instep import _core
+from instep._comm.communicator import Communicator
+from instep._comm.pool import Pool
 from instep._comm.progress import Progress
 from instep._job.lookup import Group, communicator_of
-from instep._model import layout
-from instep._model.buffers import SavedBuffers, copy_buffers_from
-from instep._model.comparison import ROUNDING, require_same_values
-from instep._model.ddp import without_ddp
+from instep._model.comparison import ROUNDING
+from instep._model.scope import Owners, Scope
 from instep._ops.row_plan import check_expect
 from instep._support import checks
-from instep._train import gradients
-from instep._train.encoding import NAME, Encoding
+from instep._train import gradients, totals
+from instep._train.encoder_passes import OnBatches, OnStep
+from instep._train.encoding import NAME
+from instep._train.head import HeadRun
 from instep._train.junction import Junction
+from instep._train.micro_batches import Share
+from instep._train.pairwise_sum import Found
+from instep._train.plan import Plan, compare_values
 from instep._train.step import Step
-from instep._train.step_encoding import StepEncoding
+from instep._train.work import Settings, Work
 
 
 def global_step(
-    encoder: nn.Module,
+    encoder: Callable[[Any], Any],
     batches: Iterable[Any] | None,
     head_loss: Callable[[Any], Any] | None,
     *,
@@ -37,18 +44,19 @@ def global_step(
 ) -> Any:
     """Backpropagates one loss over all ranks' embeddings. Collective.
 
-    On every rank, `.grad` of `encoder` and `head` grows by what one process would have computed,
-    and their buffers become the root's. Under torch.no_grad() it only evaluates.
+    On every rank, `.grad` grows by what one process would have computed, in whatever `encoder`,
+    `head` and `head_loss` train. Under torch.no_grad() it only evaluates.
 
     Args:
-        encoder: A module, plain or in DDP, with the same weights on every rank. `encoder(inputs)`
-            returns a tensor with a row for each id, or a tuple or dict of such.
+        encoder: A module, or a function that calls some, with the same weights on every rank.
+            `encoder(inputs)` returns a tensor with a row for each id, or a tuple or dict of such.
+            It may be in DDP or, on a step, sharded by FSDP2.
         batches: This rank's `(ids, inputs)` pairs, read once, or None. A repeated id counts once.
             With a step of `Steps`, the bits do not depend on the number of ranks.
         head_loss: Runs on `root`, on all rows in id order and in the encoder's structure, and
             returns a scalar tensor or `(scalar, extras)`.
-        head: The module that `head_loss` uses, passed on every rank. Without it, its gradients and
-            buffers stay on `root`.
+        head: The module that `head_loss` uses, for a `head_loss` that only `root` has. A head that
+            the other ranks do not know keeps its gradients and buffers on `root`.
         root: The rank of `group` that computes the loss.
         recompute: Holds one batch's activations at a time, at the price of a second forward pass.
         expect: N demands exactly the ids 0 to N - 1.
@@ -60,8 +68,8 @@ def global_step(
         The loss as a float, or `(loss, extras)` with tensors detached and on the CPU.
 
     Raises:
-        TypeError, ValueError: An argument, a batch or the loss is bad, or the model has FSDP or
-            SyncBatchNorm; or, on every rank, there are no rows or `expect` is not met.
+        TypeError, ValueError: An argument, a batch or the loss is bad, or `step.backward` would
+            refuse the model; or, on every rank, there are no rows or `expect` is not met.
         RemoteError: Another rank had such an error or too little memory, or its code raised.
             `.grad` and the buffers are as before, and the group stays usable.
         MismatchError: The ranks differ in an argument, in a parameter's name, shape, dtype or
@@ -71,118 +79,112 @@ def global_step(
         - On a step, the encoder gets each micro-batch with the random draws and buffers of
           `step.backward`, `head_loss` is seeded too, and the rows are in the order of
           `step.ids.unique()`.
-        - Recomputing repeats each batch's autocast, buffers and global generators, so dropout is
-          exact. Embeddings that still differ by over 5% of their norm are a ValueError; use
-          `recompute=False` then.
+        - Recomputing repeats each batch's autocast, buffers, attributes and generators, so dropout
+          is exact. Embeddings that still differ are a ValueError; use `recompute=False` then. On a
+          GPU without a step's deterministic kernels, they may differ by 5% of their norm.
         - An iterator's input tensors are copied, since it may reuse their memory. A list's are not,
           so pass a list if batches share a large tensor.
         - Beside one batch's activations, a rank holds its inputs, embeddings and their gradient,
           and glibc may keep one more batch's worth. The root holds all embeddings, which travel
           through CPU memory.
-        - Buffers are sent at every step, so keep a large constant in a plain attribute. Except on a
-          step, BatchNorm's statistics come from the root's batches.
+        - Without a step, all buffers are sent at each call, and BatchNorm's statistics come from
+          one rank's batches: the root's, if it has any. On several ranks, any other buffer or
+          counter that the encoder changes needs a step.
         - `head_loss` may use the encoder's parameters. Frozen and unused ones keep `.grad` None,
           sparse gradients stay sparse, and `grad_dtype` is kept.
         - A DDP wrapper is bypassed, with its communication hooks, and gradient hooks run for each
-          batch. DTensors and layers that communicate are not supported.
+          batch. `head_loss` cannot use what is sharded.
     """
     step = batches if isinstance(batches, Step) else None
-    with step._transaction() if step else contextlib.nullcontext():
-        group = step._group if step and group is None else group
-        comm = communicator_of(group)
-        with comm.agree(NAME, recompute=bool(recompute), grad=torch.is_grad_enabled()) as call:
-            call.terms["root"] = root = comm.check_root(root)
-            call.terms["expect"] = expect = check_expect(expect)
-            call.terms.update(step=step is not None, scaler=scaler is not None)
-            if comm.rank == root:
-                checks.function("head_loss", head_loss)
-            if step and communicator_of(step._group) is not comm:
-                raise ValueError("the step was dealt to the ranks of another group")
-            model = _as_one_model(encoder, head)
-            if step or comm.size > 1:
-                layout.refuse_communicating(NAME, model)
-            outline = {"head": "None" if head is None else "given"}
-            outline.update(layout.outline_of(model, in_full=step is not None))
-            parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
-            scale = gradients.check_scaler(scaler, parameters)
-            initial = SavedBuffers(model)
-        layout.require_same_outline(comm, NAME, outline)
-        # The head runs on the root alone, so its other replicas do not matter.
+    comm = communicator_of(step._steps._group if step and group is None else group)
+
+    def owners(terms: dict[str, Any]) -> Owners:
+        nonlocal root, expect
+        root, expect = comm.check_root(root), check_expect(expect)
+        terms.update(recompute=bool(recompute), root=root, expect=expect, on_step=bool(step))
+        if comm.rank == root:
+            checks.function("head_loss", head_loss)
+        if head is not None:
+            checks.instance("head", head, nn.Module, "a torch.nn.Module")
+        if step and communicator_of(step._steps._group) is not comm:
+            raise ValueError("the step was dealt to the ranks of another group")
+        terms["head"] = head is not None
+        return (
+            ("encoder", checks.function("encoder", encoder)),
+            ("head", head),
+            ("head_loss", head_loss),
+        )
+
+    def equip(work: Work) -> OnStep | OnBatches:
         if step:
-            step._compare(comm, NAME, encoder, scaler)
-        else:
-            require_same_values(comm, NAME, encoder.named_parameters(), ROUNDING)
+            return OnStep(work, encoder, recompute, root, step._ids_at)
+        return OnBatches(work, encoder, recompute, root, () if batches is None else batches)
 
-        with (
-            gradients.NewGradients() as new,
-            without_ddp(model.modules()),
-            _restored_on_failure(initial),
-        ):
-            new.watch(parameters)
-            encoding = (
-                StepEncoding(model, new, recompute, step._share(comm), parameters, root)
-                if step
-                else Encoding(model, new, recompute)
-            )
-            with Progress(comm, NAME, None, progress) as bar, comm.agree(NAME):
-                rows, ids = encoding.forward(() if batches is None else batches, bar.advance)
-            junction = Junction(comm, encoding, rows, ids, root, expect, model.devices())
-            encoding.settle_buffers()
-
-            with comm.agree(NAME):
-                result = None
-                if comm.rank == root and head_loss is not None:
-                    with encoding.around_head():
-                        result = _run_head(head_loss(junction.take_embeddings()), scale, new)
-            result = comm.broadcast(NAME, result, root)
-            if own_gradients := junction.send_back():
-                with comm.agree(NAME):
-                    encoding.backward(own_gradients, initial)
-            encoding.sum_gradients(comm, parameters)
-            copy_buffers_from(comm, NAME, model, root)
-        return result
-
-
-class _Model(nn.Module):
-    """Lists a parameter once, even if the encoder and the head share it."""
-
-    def __init__(self, encoder: nn.Module, head: nn.Module | None) -> None:
-        super().__init__()
-        self.encoder, self.head = encoder, head
-
-    def forward(self, inputs: Any) -> Any:
-        return self.encoder(inputs)
-
-    def devices(self) -> list[torch.device]:
-        """Where the embeddings may lie, the likeliest first."""
-        last_first = reversed([*self.encoder.parameters()])
-        return [each.device for each in (*last_first, *self.parameters())]
-
-
-def _as_one_model(encoder: Any, head: Any) -> _Model:
-    checks.instance("encoder", encoder, nn.Module, "a torch.nn.Module")
-    if head is not None:
-        checks.instance("head", head, nn.Module, "a torch.nn.Module")
-    return _Model(encoder, head)
+    working = step._working if step else functools.partial(_working, comm)
+    with (
+        working(NAME, owners, scaler, equip) as (work, passes, scale),
+        contextlib.ExitStack() as undo,
+    ):
+        undo.callback(lambda: passes.initial and passes.initial.restore())
+        with Progress(comm, NAME, None, progress) as bar:
+            outputs = passes.forward(bar.advance)
+        junction = Junction(comm, passes.encoding, outputs, root, expect, _devices_of(work.plan))
+        head_run = HeadRun(passes, junction, undo)
+        result, reached, of_head = head_run.share(root, head_loss, scale)
+        passes.backward(junction.send_back(reached))
+        sums = passes.sum.finish(comm.report(NAME, head_run.last_note))
+        with comm.agree(NAME):
+            work.plan.set_gradients(_added(sums, of_head))
+            added = totals.sum_of(passes.added)
+        undo.pop_all()
+    if step:
+        step.totals.update(added)
+    return result
 
 
 @contextlib.contextmanager
-def _restored_on_failure(buffers: SavedBuffers) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        buffers.restore()
-        raise
+def _working(
+    comm: Communicator,
+    name: str,
+    checked_owners: Callable[[dict[str, Any]], Owners],
+    scaler: Any,
+    equip: Callable[[Work], OnStep | OnBatches],
+) -> Iterator[tuple[Work, OnStep | OnBatches, gradients.Scale]]:
+    """Collective. Like a step's, but nothing is kept for the next call."""
+    with comm.agree(name, grad=torch.is_grad_enabled(), scaler=scaler is not None) as call:
+        scope = Scope(checked_owners(call.terms))
+    scope.keep_common(comm, name)
+    with comm.agree(name):
+        if scope.sharding.units:
+            raise ValueError(
+                f"{name}() needs a step of instep.Steps for a model that FSDP has sharded"
+            )
+        plan = Plan(comm, name, scope, {})
+        scale = gradients.check_scaler(scaler, plan.parameters)
+    plan.settle(comm, name)
+    compare_values(comm, name, scope.parameters, "encoder", ROUNDING)
+    with comm.agree(name):
+        share = Share(comm, [1] * comm.size, comm.size, 1, 0, [], 0)
+        settings = Settings(None, False, Pool(_core.pool_of(comm.core)))
+        passes = equip(work := Work(name, share, plan, settings, is_thorough=True))
+    with work:
+        yield work, passes, scale
 
 
-def _run_head(result: Any, scale: Callable[[Tensor], Tensor], new: gradients.NewGradients) -> Any:
-    has_extras = isinstance(result, (tuple, list)) and len(result) == 2
-    wanted = "a scalar tensor or (scalar, extras)"
-    loss = gradients.check_loss("head_loss", wanted, result[0] if has_extras else result)
-    if torch.is_grad_enabled():
-        if not loss.requires_grad:
-            raise gradients.nothing_to_train(NAME)
-        new.watch([loss])  # A head that was not passed as `head` must not change on failure either.
-        gradients.backward([scale(loss)])
-    value = float(loss.item())
-    return (value, result[1]) if has_extras else value
+@torch.no_grad()
+def _added(sums: Found, others: Found) -> Found:
+    for at, other in others.items():
+        if (own := sums.get(at)) is None:
+            sums[at] = other
+        elif own.is_sparse:
+            sums[at] = (own + other).coalesce() if other.is_sparse else other.add_(own)
+        else:
+            own.add_(other)
+    return sums
+
+
+def _devices_of(plan: Plan) -> list[torch.device]:
+    """Where the embeddings may lie, the likeliest first."""
+    parameters = plan.scope.parameters
+    last_first = (x for name, x in reversed(parameters.items()) if name.startswith("encoder"))
+    return [each.device for each in (*last_first, *parameters.values())]

@@ -1,14 +1,16 @@
 """One step's gradients: kept apart from earlier ones, and then added or dropped."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from instep._support import checks
-from instep._torch.autograd import gradient_type, leaves_of
+from instep._torch.autograd import leaves_of
+
+Scale = Callable[[Tensor], Tensor]
 
 
 class NewGradients:
@@ -17,27 +19,38 @@ class NewGradients:
     Leaving it adds that to the earlier gradient; an exception puts the earlier one back.
     """
 
-    def __init__(self) -> None:
-        self._earlier: dict[Tensor, Tensor | None] = {}
+    def __init__(self, leaves: Sequence[Tensor]) -> None:
+        self._leaves = list(leaves)
+        self._earlier: list[Tensor | None] = []
 
     def __enter__(self) -> "NewGradients":
+        self._set_aside()
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         with torch.no_grad():
-            for leaf, earlier in self._earlier.items():
-                if failure or leaf.grad is None:
+            for leaf, earlier in zip(self._leaves, self._earlier, strict=True):
+                if earlier is None and not failure:
+                    continue
+                if failure or earlier is None or leaf.grad is None:
                     leaf.grad = earlier
-                elif earlier is not None and earlier.is_sparse and not leaf.grad.is_sparse:
+                elif earlier.is_sparse and not leaf.grad.is_sparse:
                     leaf.grad.add_(earlier)
-                elif earlier is not None:
+                else:
                     leaf.grad = earlier.add_(leaf.grad)  # In place: it may be a view of DDP's.
 
     def watch(self, tensors: Iterable[Tensor]) -> None:
         """Watches every leaf that a backward pass from `tensors` would reach."""
-        for leaf in leaves_of(tensors):
-            if leaf not in self._earlier:
-                self._earlier[leaf], leaf.grad = leaf.grad, None
+        if found := {id(each): each for each in leaves_of(tensors)}:
+            known = set(map(id, self._leaves))
+            self._leaves += [each for key, each in found.items() if key not in known]
+            self._set_aside()
+
+    def _set_aside(self) -> None:
+        for leaf in self._leaves[len(self._earlier) :]:
+            self._earlier.append(earlier := leaf.grad)
+            if earlier is not None:
+                leaf.grad = None
 
 
 def backward(
@@ -51,22 +64,15 @@ def backward(
         torch.autograd.backward(outputs, gradients, retain_graph=retain)
 
 
-def take_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    taken = [each.grad for each in parameters]
-    for each in parameters:
-        each.grad = None
+def take_gradients(leaves: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    taken = {}
+    for at, leaf in leaves.items():
+        if (gradient := leaf.grad) is not None:
+            taken[at], leaf.grad = gradient, None
     return taken
 
 
-@torch.no_grad()
-def set_gradients(parameters: Sequence[Tensor], values: Sequence[Tensor | None]) -> None:
-    for parameter, value in zip(parameters, values, strict=True):
-        parameter.grad = (
-            None if value is None else value.to(gradient_type(parameter) or value.dtype)
-        )
-
-
-def check_scaler(scaler: Any, parameters: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
+def check_scaler(scaler: Any, parameters: Sequence[Tensor]) -> Scale:
     """Returns what scales a loss."""
     if scaler is None:
         return lambda loss: loss

@@ -11,7 +11,7 @@ from instep._comm.mismatch import require_alike
 from instep._ops.row_plan import OwnRows, RowPlan
 from instep._torch import pytree
 from instep._torch.pytree import Path
-from instep._train.encoding import NAME, Encoding, Rows
+from instep._train.encoding import NAME, Encoding, Outputs, Rows
 
 
 class Junction:
@@ -21,14 +21,13 @@ class Junction:
         self,
         comm: Communicator,
         encoding: Encoding,
-        rows: Rows,
-        ids: Tensor | None,
+        everyone: Sequence[Outputs],
         root: int,
         expect: int | None,
         devices: Sequence[torch.device],
     ) -> None:
         self._comm, self._root = comm, root
-        everyone = comm.all_gather(NAME, (list(rows), encoding.live))
+        rows, ids = encoding.rows, encoding.ids
         given = {rank: paths for rank, (paths, _) in enumerate(everyone) if paths}
         if not given:
             raise ValueError(f"{NAME}() got no rows: every rank's batches are empty")
@@ -51,9 +50,13 @@ class Junction:
         anchors = {path: torch.empty(0, requires_grad=path in self._live) for path in self._plans}
         return self._build({path: _Join.apply(x, self, path) for path, x in anchors.items()})
 
-    def send_back(self) -> Rows:
-        """Collective. The gradients of this rank's rows, for each output that has one."""
-        reached = self._comm.broadcast(NAME, list(self._gradients), self._root)
+    @property
+    def reached(self) -> list[Path]:
+        """On the root, the outputs that have a gradient."""
+        return list(self._gradients)
+
+    def send_back(self, reached: list[Path]) -> Rows:
+        """Collective. The gradients of this rank's rows."""
         return {
             path: plan.send_back(self._gradients.pop(path, None))
             for path, plan in self._plans.items()

@@ -1,200 +1,277 @@
-"""The one sum of gradients. Its bits depend on the terms' order, and not on who has which.
+"""The one sum of gradients. Its bits depend on the terms' order, and not on who has which."""
 
-The core fixes the tree, and finishes it on the CPU. A device adds by the same plan.
-"""
-
-from collections.abc import Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from instep import _core
 from instep._comm.communicator import Communicator
 from instep._comm.pool import Pool
-from instep._model.slots import ALIGNMENT, Slot, Term
+from instep._model.slots import nothing, wide
 from instep._torch import objects
+from instep._train.buckets import Bucket, Flat
+from instep._train.finishing import Finisher
 
-_BUCKET_BYTES = 16 << 20
-_CPU = torch.device("cpu")
-_UNUSED, _SPARSE, _DENSE = range(3)  # A sum is of the highest kind among its terms.
+Found = dict[int, Tensor]
+"""By their places in the sum."""
+
+Part = TypeVar("Part")
+
+
+class Sum(Protocol):
+    """Each rank puts in its micro-batches' tensors while `running`, and all trade their notes."""
+
+    hooked: Sequence[int]
+    """The places whose gradients should be put as soon as they are there."""
+
+    def running(self) -> contextlib.AbstractContextManager[None]: ...
+    def put(self, found: Found) -> None: ...
+    def expect_last(self) -> None: ...
+    def advance(self, ends_term: bool) -> None: ...
+    def note(self) -> Any: ...
+    def finish(self, notes: Sequence[Any]) -> Found: ...
+
+
+class Forecast:
+    """What earlier sums have shown. All ranks have the same `buckets`."""
+
+    def __init__(self) -> None:
+        self.buckets: list[int] = []
+        """Those in use. They are summed without asking who has anything for them."""
+        self.has_repeats = False
+        """Whether a gradient has come twice in one backward pass, as under reentrant checkpoints."""
+
+
+class _Note(NamedTuple):
+    unused: list[int] | None
+    """The places without a dense term on its rank; None for all."""
+    sparse: list[Found] | None
+
+
+def push(
+    parts: list[Part | None], term: Part | None, additions: int, add: Callable[[Part, Part], Part]
+) -> None:
+    """A step along the tree. None adds nothing."""
+    parts.append(term)
+    for _ in range(additions):
+        right, left = parts.pop(), parts[-1]
+        parts[-1] = right if left is None else left if right is None else add(left, right)
+
+
+@functools.lru_cache(32)
+def tree_of(counts: tuple[int, ...], hosts: tuple[tuple[int, ...], ...] = ()) -> _core.PairwiseSum:
+    return _core.PairwiseSum(counts, hosts)
+
+
+class _Stack:
+    """One bucket's parts on this rank."""
+
+    def __init__(self, bucket: Bucket, pool: Pool) -> None:
+        self.bucket, self._pool = bucket, pool
+        self.parts: list[Flat | None] = []
+        self.open: Flat | None = None
+        self._spare: list[Flat] = []
+
+    def reserve(self, count: int) -> None:
+        held = len(self._spare) + sum(each is not None for each in self.parts)
+        self._spare += [self._new() for _ in range(max(1, count) - held)]
+
+    def take(self) -> Flat:
+        return self._spare.pop() if self._spare else self._new()
+
+    def close(self, filled: set[int], additions: int) -> None:
+        flat, self.open = self.open, None
+        if flat is not None and not filled.issuperset(flat.views):
+            for at in flat.views.keys() - filled:
+                flat.views[at].fill_(nothing(self.bucket.dtype))
+        push(self.parts, flat, additions, self._added)
+
+    def give_up(self, count: int) -> None:
+        """After a failure, any memory will do."""
+        self._spare += filter(None, (self.open, *self.parts))
+        self.open, self.parts = None, [None] * count
+
+    def final_parts(self) -> list[Flat]:
+        """At least one, since the first gets the sum."""
+        flats = [each or self._blank() for each in self.parts] or [self.take()]
+        self._spare.clear()
+        return flats
+
+    def _blank(self) -> Flat:
+        (flat := self.take()).tensor.fill_(nothing(self.bucket.dtype))
+        return flat
+
+    def _new(self) -> Flat:
+        bucket = self.bucket
+        return Flat(bucket, self._pool.empty(bucket.length, bucket.dtype, bucket.device))
+
+    def _added(self, left: Flat, right: Flat) -> Flat:
+        left.tensor.add_(right.tensor)
+        self._spare.append(right)
+        return left
 
 
 class PairwiseSum:
-    """`counts` are the ranks' numbers of terms. Each adds its own, in order; then all finish."""
+    """`counts` are the ranks' numbers of terms. Making one takes the memory that it must have."""
 
     def __init__(
         self,
         comm: Communicator,
         name: str,
-        counts: list[int],
-        slots: list[Slot],
+        counts: Sequence[int],
+        buckets: list[Bucket],
+        forecast: Forecast,
         pool: Pool,
     ) -> None:
-        self._comm, self._name, self._slots = comm, name, slots
-        self._plan, self._empty = _core.PairwiseSum(counts), pool.empty
-        self._next = sum(counts[: comm.rank])
-        self._parts: list[Term] = []
+        self._comm, self._name, self._forecast, self._pool = comm, name, forecast, pool
+        self._counts = tuple(counts)
+        self._tree = tree_of(self._counts, hosts := tuple(map(tuple, comm.core.hosts)))
+        self._term, self._part_count = sum(counts[: comm.rank]), self._tree.part_counts[comm.rank]
+        self._stacks = [_Stack(each, pool) for each in buckets]
+        self._stack_of = {at: each for each in self._stacks for at in each.bucket.places}
+        self.hooked = [at for each in buckets if each.is_large for at in each.places]
+        self._filled: set[int] = set()  # In this term.
+        self._fired: set[int] = set()  # In this micro-batch.
+        self._used: set[int] = set()
+        self._sparse: Found = {}
+        self._sparse_parts: list[Found | None] = []
+        self._results: dict[_Stack, list[Flat]] = {}
+        self._due = [self._stacks[number] for number in forecast.buckets]
+        self._finisher = self._prepare(self._due)
+        self._error: Exception | None = None
+        self._is_last = False
+        # On one host's cores, the sum would only take turns with the backward pass.
+        self._gains = len({each.device for each in buckets}) == 1 and (
+            not buckets[0].is_staged or (buckets[0].device.type == "cpu" and len(hosts) > 1)
+        )
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Collective. A rank that raises still joins the sums, and `note` raises its error."""
+        try:
+            try:
+                yield
+            except Exception as error:
+                self._error = error
+                for stack in self._due:
+                    stack.give_up(self._part_count)
+            while self._due:
+                self._launch(self._due.pop(0), aside=False)
+            self._finisher.wait()
+        except BaseException as error:
+            self._comm.abandon(f"was interrupted by {type(error).__name__} in {self._name}()")
+            raise
 
     @torch.no_grad()
-    def add(self, term: Term) -> None:
-        """Local. The term's tensors are changed and kept."""
-        self._parts.append([_as_term(x, slot) for x, slot in zip(term, self._slots, strict=True)])
-        for _ in range(self._plan.additions_after(self._next)):
-            right = self._parts.pop()
-            add_terms(self._parts[-1], right)
-        self._next += 1
+    def put(self, found: Found) -> None:
+        """Adds to the term. It keeps no tensor, since a CUDA graph would write that again."""
+        if not self._fired.isdisjoint(found):
+            self._forecast.has_repeats = True
+        fresh: tuple[list[Tensor], list[Tensor]] = [], []
+        again: tuple[list[Tensor], list[Tensor]] = [], []
+        for at, value in found.items():
+            stack = self._stack_of[at]
+            if stack in self._results:
+                raise ValueError(
+                    "a gradient came in two parts, after the first had been sent. Pass "
+                    "use_reentrant=False to checkpoint, or repeat this step"
+                )
+            if value.layout is not torch.strided:
+                if value.is_sparse:
+                    _add_sparse(self._sparse, {at: value.to(wide(value.dtype), copy=True)})
+                    continue
+                value = value.to_dense()
+            stack.open = stack.open or stack.take()
+            targets, sources = again if at in self._filled else fresh
+            targets.append(stack.open.views[at])
+            sources.append(value)
+            self._filled.add(at)
+        objects.copy_each(*fresh)
+        objects.add_each(*again)
+        self._fired.update(found)
+        while self._is_last and self._due and self._fired.issuperset(self._due[0].bucket.places):
+            self._due[0].close(self._filled, self._tree.additions_after(self._term))
+            self._launch(self._due.pop(0), aside=True)
+
+    def expect_last(self) -> None:
+        """Before this rank's last backward pass, during which whole buckets may leave."""
+        self._is_last = self._gains and self._comm.size > 1 and not self._forecast.has_repeats
 
     @torch.no_grad()
-    def finish(self) -> Term:
-        """Collective. Each slot's sum, on every rank; None if no term had any."""
-        kinds, by_core = self._survey()
-        sums: Term = [None] * len(self._slots)
-        dense: dict[tuple[torch.dtype, bool], list[int]] = {}
-        for at, slot in enumerate(self._slots):
-            if kinds[at] == _DENSE:
-                dense.setdefault((slot.dtype, by_core[at]), []).append(at)
-        flats = [
-            (bucket, self._sum_bucket(bucket, is_staged))
-            for (_, is_staged), members in dense.items()
-            for bucket in self._buckets_of(members)
-        ]
-        sparse = [at for at, kind in enumerate(kinds) if kind == _SPARSE]
-        totals = self._sum_sparse(sparse) if sparse else []
-        with self._comm.agree(self._name):
-            for at, total in zip(sparse, totals, strict=True):
-                sums[at] = None if total is None else total.to(self._slots[at].device)
-            while flats:
-                bucket, flat = flats.pop()
-                slots = [self._slots[at] for at in bucket]
-                views = _views(flat.to(slots[0].device), slots)
-                for at, slot, view in zip(bucket, slots, views, strict=True):
-                    sums[at] = view if slot.device == slots[0].device else view.to(slot.device)
+    def advance(self, ends_term: bool) -> None:
+        """After each micro-batch."""
+        self._fired.clear()
+        if not ends_term:
+            return
+        additions = self._tree.additions_after(self._term)
+        for stack in self._stacks:
+            if stack not in self._results:
+                stack.close(self._filled, additions)
+        push(self._sparse_parts, self._sparse or None, additions, _add_sparse)
+        self._used |= self._filled
+        self._term, self._filled, self._sparse = self._term + 1, set(), {}
+
+    def note(self) -> _Note:
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
+        unused = list(self._stack_of.keys() - self._used) if self._used else None
+        sparse = [each or {} for each in self._sparse_parts] if any(self._sparse_parts) else None
+        return _Note(unused, sparse)
+
+    @torch.no_grad()
+    def finish(self, notes: Sequence[_Note]) -> Found:
+        """Collective. The sums of the places that had any term, on every rank."""
+        lists = [each.unused for each in notes if each.unused is not None]
+        unused = set(self._stack_of).intersection(*lists)
+        used = [n for n, x in enumerate(self._stacks) if not unused.issuperset(x.bucket.places)]
+        self._forecast.buckets = sorted({*used, *self._forecast.buckets})
+        if late := [self._stacks[n] for n in used if self._stacks[n] not in self._results]:
+            with self._comm.agree(self._name):
+                self._finisher = self._prepare(late)
+            for stack in late:
+                self._launch(stack, aside=False)
+        sums = {at: view for x in self._results.values() for at, view in x[0].views.items()}
+        self._results.clear()
+        for at in unused:
+            sums.pop(at, None)
+        if any(each.sparse for each in notes):
+            with self._comm.agree(self._name):
+                self._finish_sparse(notes, sums)
         return sums
 
-    def _buckets_of(self, members: list[int]) -> Iterator[list[int]]:
-        bucket: list[int] = []
-        filled = 0
-        for at in members:
-            nbytes = self._slots[at].room * self._slots[at].dtype.itemsize
-            if bucket and filled + nbytes > _BUCKET_BYTES:
-                yield bucket
-                bucket, filled = [], 0
-            bucket.append(at)
-            filled += nbytes
-        yield bucket
+    def _prepare(self, stacks: list[_Stack]) -> Finisher:
+        for stack in stacks:
+            stack.reserve(self._part_count)
+        buckets = (each.bucket for each in stacks)
+        return Finisher(self._comm, self._name, self._tree, buckets, self._pool)
 
-    def _survey(self) -> tuple[list[int], list[bool]]:
-        """Each slot's highest kind, and whether any rank would send it through the CPU."""
-        count, comm = len(self._slots), self._comm
-        if not count:
-            return [], []
-        kinds = [max(map(_kind_of, column)) for column in zip(*self._parts, strict=True)]
-        devices = [slot.device for slot in self._slots]
-        staged = {each: comm.device_group(each) is None for each in set(devices)}
-        found = bytearray([*(kinds or [0] * count), *(staged[each] for each in devices)])
-        comm.core.all_reduce(torch.frombuffer(found, dtype=torch.uint8), "max", f"{self._name}()")
-        return list(found[:count]), [bool(each) for each in found[count:]]
+    @torch.no_grad()
+    def _launch(self, stack: _Stack, aside: bool) -> None:
+        self._results[stack] = flats = stack.final_parts()
+        own = [each.tensor for each in flats[: self._part_count]]
+        self._finisher.finish(stack.bucket, own, flats[0].tensor, aside)
 
-    def _sum_bucket(self, bucket: list[int], is_staged: bool) -> Tensor:
-        comm, slots = self._comm, [self._slots[at] for at in bucket]
-        dtype, home = slots[0].dtype, slots[0].device
-        device = _CPU if is_staged and comm.size > 1 else home
-        each = -(-sum(slot.room for slot in slots) // (comm.size * ALIGNMENT)) * ALIGNMENT
-        # All memory comes first, so that a rank that lacks it leaves nobody waiting in NCCL.
-        with comm.agree(self._name):
-            own = []
-            for part in self._parts:
-                flat = self._empty(each * comm.size, dtype, home)
-                _move_into(_views(flat, slots), part, bucket)
-                own.append(flat.to(device))
-            if comm.size == 1:
-                return own[0]
-            output = own[0] if own else self._empty(each * comm.size, dtype, device)
-            scratch = self._empty(sum(self._plan.part_counts) * each, dtype, device).view(-1, each)
-        if is_staged:
-            self._plan.finish(comm.core, own, scratch, output, f"{self._name}()")
-        else:
-            self._finish_on_device(own, scratch, output)
-        return output
-
-    def _finish_on_device(self, own: list[Tensor], scratch: Tensor, output: Tensor) -> None:
-        nothing, size, group = output[:0], self._comm.size, self._comm.device_group(output.device)
-        by_rank = scratch.split(self._plan.part_counts)
-        for turn in range(max(self._plan.part_counts)):
-            sent = list(own[turn].view(size, -1)) if turn < len(own) else [nothing] * size
-            received = [slices[turn] if turn < len(slices) else nothing for slices in by_rank]
-            dist.all_to_all(received, sent, group=group)
-        for into, other in self._plan.last_additions:
-            scratch[into].add_(scratch[other])
-        dist.all_gather_into_tensor(output, scratch[0], group=group)
-
-    def _sum_sparse(self, slots: list[int]) -> Term:
-        with self._comm.agree(self._name):
-            picked = ([part[at] for at in slots] for part in self._parts)
-            own = [[None if each is None else each.cpu() for each in part] for part in picked]
-        everyone = self._comm.all_gather(self._name, own)
-        with self._comm.agree(self._name):
-            parts: list[Term] = [part for theirs in everyone for part in theirs]
-            for into, other in self._plan.last_additions:
-                add_terms(parts[into], parts[other])
-        return parts[0]
+    def _finish_sparse(self, notes: Sequence[_Note], sums: Found) -> None:
+        tree = tree_of(self._counts)
+        parts = [
+            {at: value.cpu() for at, value in part.items()}
+            for note, count in zip(notes, tree.part_counts, strict=True)
+            for part in note.sparse or [{}] * count
+        ]
+        for into, other in tree.last_additions:
+            _add_sparse(parts[into], parts[other])
+        for at, value in parts[0].items():
+            value = value.to(self._stack_of[at].bucket.device)
+            sums[at] = sums[at].add_(value) if at in sums else value
 
 
-def _kind_of(value: Tensor | None) -> int:
-    if value is None:
-        return _UNUSED
-    return _DENSE if value.layout == torch.strided else _SPARSE
-
-
-def _as_term(value: Tensor | None, slot: Slot) -> Tensor | None:
-    if value is None or (value.dtype is slot.dtype and value.layout is torch.strided):
-        return value
-    value = value.to(slot.dtype)
-    return value.coalesce() if value.is_sparse else value.to_dense()
-
-
-def add_terms(sums: Term, other: Term) -> None:
-    targets, sources = [], []
-    for at, (left, right) in enumerate(zip(sums, other, strict=True)):
-        if left is None or right is None:
-            sums[at] = right if left is None else left
-        elif left.is_sparse and right.is_sparse:
-            sums[at] = (left + right).coalesce()  # At most two values meet, in either order.
-        else:
-            sums[at] = left = _dense(left)
-            targets.append(left)
-            sources.append(_dense(right))
-    objects.add_each(targets, sources)
-
-
-def _nothing(dtype: torch.dtype) -> complex:
-    """Minus zero is what leaves every number as it is: plus zero would change minus zero."""
-    return complex(-0.0, -0.0) if dtype.is_complex else -0.0
-
-
-def _dense(value: Tensor) -> Tensor:
-    if not value.is_sparse:
-        return value
-    value = value.coalesce()
-    whole = torch.full(value.shape, _nothing(value.dtype), dtype=value.dtype, device=value.device)
-    return whole.index_put_(tuple(value.indices()), value.values())
-
-
-def _views(flat: Tensor, slots: Sequence[Slot]) -> Iterator[Tensor]:
-    offset = 0
-    for slot in slots:
-        yield flat.as_strided(slot.shape, slot.strides, offset)
-        offset += slot.room
-
-
-def _move_into(views: Iterator[Tensor], part: Term, bucket: list[int]) -> None:
-    targets, sources = [], []
-    for view, at in zip(views, bucket, strict=True):
-        value, part[at] = part[at], None
-        if value is None:
-            view.fill_(_nothing(view.dtype))
-        else:
-            targets.append(view)
-            sources.append(_dense(value))
-    objects.copy_each(targets, sources)
+def _add_sparse(sums: Found, other: Found) -> Found:
+    """At most two values meet, in either order."""
+    for at, value in other.items():
+        sums[at] = (sums[at] + value.coalesce() if at in sums else value).coalesce()
+    return sums

@@ -1,0 +1,1 @@
+"""Saves and loads a training job's state, sharded or not."""
