@@ -66,6 +66,7 @@ def main() -> None:
         global_batch_size=100,
         micro_batch_size=20,
         shuffle=True,
+        seed=0,
         num_workers=args.workers,
         worker_init_fn=outlast_sigterm,
     )

@@ -72,7 +72,7 @@ class Trainer(Resuming):
             return
 
         def initialise(self: Trainer, *args: Any, **kwargs: Any) -> None:
-            own = {
+            own: dict[str, Any] = {
                 name: kwargs.pop(name)
                 for name in ("global_batch_size", "steps_args")
                 if name in kwargs
@@ -102,8 +102,8 @@ class Trainer(Resuming):
         )
         if self.args.gradient_accumulation_steps > 1 and self.global_batch_size != implied:
             raise ValueError(
-                f"global_batch_size is {given}, but gradient_accumulation_steps makes it {implied}. "
-                "Leave one of them out"
+                f"global_batch_size is {given}, but gradient_accumulation_steps makes it "
+                f"{implied}. Leave one of them out"
             )
         self.args.gradient_accumulation_steps = 1
         self.args.average_tokens_across_devices = False
@@ -188,7 +188,8 @@ class Trainer(Resuming):
             )
         finally:
             del self.prediction_step
-            vars(self).update({name: own[name] for name in own.keys() & {"prediction_step"}})
+            if "prediction_step" in own:
+                self.prediction_step = own["prediction_step"]
         trl.log(self, "eval", totals := batches.totals())
         if totals.get("count"):
             output.metrics[f"{metric_key_prefix}_loss"] = totals["loss"] / totals["count"]

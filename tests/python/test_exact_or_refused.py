@@ -151,9 +151,9 @@ def test_what_cannot_be_exact_is_refused_by_name_and_undone(ranks):
 def test_a_write_that_begins_in_a_later_step_is_refused_too():
     def late(self, batch):
         if batch[0, 0] == DATA[8, 0]:
-            self.written().add_(1)
+            self.written(self).add_(1)
 
-    for written in (lambda: model.count.data, lambda: model.bias.detach()):
+    for written in (lambda self: self.count.data, lambda self: self.bias.detach()):
         model = Does(late, count=torch.zeros(()))
         model.written = written
         first, second = steps()

@@ -308,7 +308,7 @@ def masked_evaluation(folder):
 
 
 def sharded_trainer(folder):
-    """One rank has the whole model. Three stop and two go on, past a checkpoint that was cut short."""
+    """One rank has the whole model. Three stop and two go on, past an unfinished checkpoint."""
     from torch.distributed.fsdp import fully_shard
     from transformers import GPT2LMHeadModel, TrainingArguments
 

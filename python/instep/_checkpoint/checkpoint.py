@@ -169,7 +169,8 @@ def _planned(
 def _grouped(named: _Named, ranks: int) -> Iterator[_Named]:
     sharded = sum(each.nbytes for each in named.values() if fsdp.is_sharded(each))
     room = min(_FILE_BYTES, sharded // ranks or _FILE_BYTES)
-    group, filled = {}, 0
+    group: _Named = {}
+    filled = 0
     for label, tensor in named.items():
         if group and filled + tensor.nbytes > room:
             yield group

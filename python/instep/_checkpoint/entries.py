@@ -34,7 +34,7 @@ def is_stateful(value: Any) -> bool:
 
 
 def prepare(comm: Communicator, name: str, state: Mapping[str, Any]) -> None:
-    """Collective. Brings to rank 0 what torch's ZeroRedundancyOptimizer has spread over the ranks."""
+    """Collective. Brings to rank 0 what a ZeroRedundancyOptimizer has spread over the ranks."""
     with comm.agree(name) as call:
         call.terms["entries"] = [key for key in checked_state(state) if is_stateful(state[key])]
         spread = [each for each in state.values() if hasattr(each, "consolidate_state_dict")]
@@ -130,7 +130,7 @@ def _require_fit(key: str, value: Any, stored: Any) -> None:
 @torch.no_grad()
 def _fill(state: MutableMapping[str, Any], key: str, stored: Any) -> None:
     """In place wherever others may hold the same object."""
-    value = state.get(key)
+    value: Any = state.get(key)
     if isinstance(value, nn.Module):
         own = (module := _unwrapped(value)).state_dict()
         names = {name.replace(_COMPILED, ""): name for name in own}
@@ -140,12 +140,12 @@ def _fill(state: MutableMapping[str, Any], key: str, stored: Any) -> None:
         vars(named).update(getattr(own, "__dict__", {}))  # The layers' versions.
         module.load_state_dict(named)
     elif is_stateful(value):
-        value.load_state_dict(stored)  # type: ignore[union-attr]
+        value.load_state_dict(stored)
     elif isinstance(value, Tensor) and value.requires_grad and objects.is_like(stored, value):
         value.copy_(stored)
     elif type(value) is type(stored) and type(value) in (list, dict):
-        value.clear()  # type: ignore[union-attr]
-        (value.extend if isinstance(value, list) else value.update)(stored)  # type: ignore[union-attr]
+        value.clear()
+        (value.extend if isinstance(value, list) else value.update)(stored)
     else:
         state[key] = stored
 

@@ -52,7 +52,7 @@ class Writer:
         files.make_folder(folder)
         self._folder, self._numbers = folder, _numbers(folder)
         newest = max(self._numbers, default=0)
-        claim = _claims[folder] = _claims.pop(folder, None) or _Claim(newest)
+        claim = _claims[folder] = _claims.pop(folder, _Claim(newest))
         if locks and not (claim.lock and claim.lock.path.exists()):
             try:
                 claim.lock = files.Lock(folder / ".lock", temporary=True)

@@ -15,6 +15,9 @@ from instep._support.errors import DeadlockError, MismatchError, PeerLostError, 
 from instep._torch import c10d
 
 SUM_TAG = _FIRST_TAG = 1 << 32  # torch's tags have 32 bits.
+FOLLOWED = "left the group after another's failure"
+"""How a rank abandons a group that has failed through no fault of its own."""
+
 _REPORT_BYTES = 2048
 _FATAL = (MismatchError, PeerLostError, DeadlockError, TimeoutError)
 

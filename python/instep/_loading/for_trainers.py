@@ -49,7 +49,7 @@ def _is_lightnings(frame: FrameType) -> bool:
 
 
 def asks_for_batch_size(frame: FrameType) -> bool:
-    """Lightning's `log` iterates a batch until it finds a tensor, and weighs by that one's length."""
+    """Lightning's `log` iterates a batch until it finds a tensor, and weighs by its length."""
     return frame.f_code.co_name == "_extract_batch_size" and _is_lightnings(frame)
 
 

@@ -52,6 +52,7 @@ class Passes(Generic[Deal]):
     """Where every iteration of this epoch begins, so that a peek uses nothing up."""
     _latest: Pass
     _keys: Any = None
+    _data_loader: DataLoader[Any] | None
     _sampler: SamplerOrder | None
     _is_seed_drawn = False
     _left: Pass | None = None
@@ -179,7 +180,8 @@ class Passes(Generic[Deal]):
 
         Raises:
             ValueError: `state` is damaged or of a newer instep; or it has another `shuffle`, or
-                another `seed` than was given, or in mid-pass any other setting. Nothing has changed then.
+                another `seed` than was given, or in mid-pass any other setting. Nothing has
+                changed then.
         """
         saved = loader_state.from_dict(state)
         seed = saved.settings.get("seed", self._seed) if self._is_seed_drawn else self._seed
@@ -285,7 +287,7 @@ class Passes(Generic[Deal]):
 
     def _equip(self) -> None:
         self._same_data = SameData(self.dataset, self._arguments)
-        self._data_loader: DataLoader[Any] | None = None
+        self._data_loader = None
 
     def _is_stream(self) -> bool:
         return isinstance(self.dataset, IterableDataset)

@@ -120,7 +120,8 @@ def _variables(function: FunctionType) -> Iterator[_Member]:
 
 def _attributes(value: Any, names: Names) -> Iterator[_Member]:
     is_whole = _is_used_whole(value)
-    methods, names = _methods(type(value), names | _ENTRIES if is_whole else names)
+    kind: type = type(value)
+    methods, names = _methods(kind, names | _ENTRIES if is_whole else names)
     skipped = _OF_EVERY_MODULE if isinstance(value, nn.Module) else ()
     for name, member in list(getattr(value, "__dict__", {}).items()):
         if (is_whole or name in names) and name not in skipped:

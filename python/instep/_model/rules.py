@@ -89,8 +89,8 @@ def merged(
         isinstance(each, Tensor) and each.shape == first.shape for each in values
     ):
         raise ValueError(
-            f'the rule "{rule}" needs numbers, or tensors of one shape, but the micro-batches leave '
-            f'other values in {name}. Only "first" can merge those'
+            f'the rule "{rule}" needs numbers, or tensors of one shape, but the micro-batches '
+            f'leave other values in {name}. Only "first" can merge those'
         )
     if rule in ("max", "min"):
         of_numbers, of_tensors = (max, torch.maximum) if rule == "max" else (min, torch.minimum)

@@ -76,7 +76,7 @@ def predict(
           ValueError, except for one item in batches of 1. A tuple is always structure, unless it
           holds only strings.
         - MetaTensors keep each sample's metadata. If that cannot be told or collated, it is a
-          ValueError. Other tensor subclasses with attributes become plain, except as a list's items.
+          ValueError. Other tensor subclasses with attributes become plain, except in a list.
         - With FSDP, a rank with fewer batches repeats the dataset's first and drops the output.
           `fn` must call the sharded modules in the same order on every rank.
     """

@@ -25,7 +25,7 @@ def backward_over(
 
     def run(each: MicroBatch) -> None:
         is_last = each is share.micro_batches[-1] and not work.is_repeating
-        loss = loss_of(work.call(loss_fn, each, each.batch.content), each, share.count == 1)
+        loss = loss_of(work.call(loss_fn, each, each.batch.content), each, share.length == 1)
         work.note("its loss", tuple(loss))
         if trains and loss.value.requires_grad:
             if work.strangers:

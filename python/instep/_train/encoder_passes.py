@@ -36,6 +36,11 @@ class _Passes:
     def seed_head(self) -> None:
         """Local."""
 
+    def undo(self) -> None:
+        """Local."""
+        if self.initial:
+            self.initial.restore()
+
     @contextlib.contextmanager
     def _replaying(self) -> Iterator[None]:
         """What the block changes in the modules is dropped."""

@@ -125,7 +125,7 @@ def global_step(
         working(NAME, owners, scaler, equip) as (work, passes, scale),
         contextlib.ExitStack() as undo,
     ):
-        undo.callback(lambda: passes.initial and passes.initial.restore())
+        undo.callback(passes.undo)
         with Progress(comm, NAME, None, progress) as bar:
             outputs = passes.forward(bar.advance)
         junction = Junction(comm, passes.encoding, outputs, root, expect, _devices_of(work.plan))

@@ -22,7 +22,7 @@ class Share(NamedTuple):
     comm: Communicator
     counts: list[int]
     """Each rank's number of chains."""
-    count: int
+    length: int
     """The micro-batches of the whole step."""
     chain: int
     samples: int

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from instep import _core
-from instep._comm.communicator import Communicator
+from instep._comm.communicator import FOLLOWED, Communicator
 from instep._comm.pool import Pool
 from instep._model.slots import nothing, wide
+from instep._support.errors import Error
 from instep._torch import objects
 from instep._train.buckets import Bucket, Flat
 from instep._train.finishing import Finisher
@@ -43,7 +44,7 @@ class Forecast:
         self.buckets: list[int] = []
         """Those in use. They are summed without asking who has anything for them."""
         self.has_repeats = False
-        """Whether a gradient has come twice in one backward pass, as under reentrant checkpoints."""
+        """Whether a gradient has come twice in a backward pass, as with reentrant checkpoints."""
 
 
 class _Note(NamedTuple):
@@ -133,7 +134,7 @@ class PairwiseSum:
         self._term, self._part_count = sum(counts[: comm.rank]), self._tree.part_counts[comm.rank]
         self._stacks = [_Stack(each, pool) for each in buckets]
         self._stack_of = {at: each for each in self._stacks for at in each.bucket.places}
-        self.hooked = [at for each in buckets if each.is_large for at in each.places]
+        self.hooked: Sequence[int] = [at for each in buckets if each.is_large for at in each.places]
         self._filled: set[int] = set()  # In this term.
         self._fired: set[int] = set()  # In this micro-batch.
         self._used: set[int] = set()
@@ -162,8 +163,9 @@ class PairwiseSum:
             while self._due:
                 self._launch(self._due.pop(0), aside=False)
             self._finisher.wait()
-        except BaseException as error:
-            self._comm.abandon(f"was interrupted by {type(error).__name__} in {self._name}()")
+        except BaseException as error:  # Another rank may be waiting for a handover.
+            how = f"was interrupted by {type(error).__name__} in {self._name}()"
+            self._comm.abandon(FOLLOWED if isinstance(error, Error) else how)
             raise
 
     @torch.no_grad()

@@ -16,7 +16,7 @@ from instep._model.state import Contents
 from instep._support import files
 from instep._torch import fsdp
 from instep._torch.autograd import gradient_type
-from instep._train.buckets import buckets_of
+from instep._train.buckets import Bucket, buckets_of
 from instep._train.losses import models_with_own_loss
 from instep._train.pairwise_sum import Forecast, Found
 from instep._train.sharded_sum import ShardedPiece
@@ -52,7 +52,7 @@ class Plan:
     def settle(self, comm: Communicator, name: str, earlier: "Plan | None" = None) -> None:
         """Collective."""
         layout.require_same_outline(comm, name, self.outline)
-        travelling = [*self.buckets, *self.pieces]
+        travelling: list[Bucket | ShardedPiece] = [*self.buckets, *self.pieces]
         first = next((x.device for x in travelling if x.device.type != "cpu"), None)
         staged = [x.device != first or comm.device_group(x.device) is None for x in travelling]
         spread = [each.places for each in self.buckets]
@@ -95,7 +95,7 @@ class Plan:
 def compare_values(
     comm: Communicator, name: str, tensors: Mapping[str, Tensor], prefix: str, tolerance: float
 ) -> None:
-    """Collective. Only those under `prefix`: a head runs on the root, whatever its replicas hold."""
+    """Collective. Only those under `prefix`: a head's replicas off the root do not matter."""
     chosen = (each for each in tensors.items() if each[0].startswith(prefix))
     require_same_values(comm, name, chosen, tolerance)
 

@@ -31,7 +31,7 @@ class ShardedPiece:
         self.shards = {places[id(x.parameter)]: x for x in unit.shards if id(x.parameter) in places}
         self.places = list(self.shards)
         mesh = unit.shards[0].parameter.device_mesh.mesh
-        self._count = mesh.shape[-1]
+        self._count: int = mesh.shape[-1]
         column = {rank: at % self._count for at, rank in enumerate(mesh.flatten().tolist())}
         self._columns = [column[rank] for rank in ranks_of(comm)]
         self._widths = [self._width_of(each) for each in self.shards.values()]
@@ -138,9 +138,8 @@ class ShardedSum:
         self._comm, self._name, self._share = share.comm, name, share
         self._sharding, self._accept, self._sharded = sharding, accept, pieces
         self._whole = [_WholePiece(each, share.comm.size) for each in buckets]
-        self._slices: dict[_Piece, _Slice] = {
-            each: _Slice(share.count, share.chain) for each in (*pieces, *self._whole)
-        }
+        every: list[_Piece] = [*pieces, *self._whole]
+        self._slices = {each: _Slice(share.length, share.chain) for each in every}
         self._first = 0  # The wave's first micro-batch.
         self._pending: Found = {}
         self._used: set[int] = set()
@@ -179,7 +178,7 @@ class ShardedSum:
         comm, sums, gathers = self._comm, {}, []
         with comm.agree(self._name):
             for piece, own in self._slices.items():
-                own.add(self._share.count, ())
+                own.add(self._share.length, ())
                 if (total := own.parts.pop()) is None:
                     continue
                 if isinstance(piece, _WholePiece):

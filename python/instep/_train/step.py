@@ -37,8 +37,8 @@ class Step:
     """What `Steps` yields. Iterating it gives this rank's `(ids, batch)` pairs, if it has any.
 
     Attributes:
-        totals: After `backward`, the sums over the global batch of what was passed to `add`: numbers,
-            or tensors on the CPU. A second call adds its own names, and replaces equal ones.
+        totals: After `backward`, the sums over the global batch of what was passed to `add`:
+            numbers, or tensors on the CPU. A second call adds its names, and replaces equal ones.
     """
 
     def __init__(self, steps: "Steps", loaded: Loaded[MicroBatches]) -> None:

@@ -54,7 +54,7 @@ class Resuming(transformers.Trainer):  # type: ignore[misc]
             return super().save_model(output_dir, _internal_call)  # type: ignore[no-any-return]
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
         whole = get_model_state_dict(self.model, options=options)
-        first = {}
+        first: dict[int, Any] = {}
         for name, each in self.model.named_parameters(remove_duplicate=False) if whole else ():
             whole[name] = first.setdefault(id(each), whole[name])  # Tied again.
         once(lambda: self._save(output_dir or self.args.output_dir, whole))
