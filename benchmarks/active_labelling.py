@@ -151,7 +151,8 @@ def page() -> Table:
     from playwright.sync_api import sync_playwright
 
     images = torch.rand(SAMPLES, 28, 28)
-    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # The job still writes.
+    with scratch as folder, sync_playwright() as playwright:
         oracle = instep.active.CsvOracle(folder, classes=CLASSES, show=images.__getitem__)
         threading.Thread(
             target=list, args=[oracle(range(SAMPLES))], daemon=True

@@ -277,6 +277,17 @@ def test_a_sheet_cannot_give_masks(tmp_path):
         visit(tmp_path, WORDS, CsvOracle(tmp_path, classes=["none", "a"]), task="segmentation")
 
 
+def test_a_folder_that_is_emptied_during_a_run_gets_new_sheets(script):
+    oracle, options = CsvOracle(script.folder), {"budget": 9, "per_round": 1, "wait": False}
+    list(Loop(WORDS, journal=script.journal, oracle=oracle, **options))
+    fill(script.sheet(1), "5")
+    for round in Loop(WORDS, journal=script.journal, oracle=oracle, strategy="random", **options):
+        for path in script.folder.glob("*sheet-*"):
+            path.unlink()
+        round.query()
+    assert len(cells(script.sheet(2))) == 1
+
+
 def test_earlier_sheets_are_not_read_again_for_each_query(script, monkeypatch):
     def parse(text):
         parsed.append(text)

@@ -219,6 +219,9 @@ def test_the_server_replaces_anothers_answer_only_when_told_to(tmp_path, url):
     assert post(url, 0, CAT, params={"by": "Ann"}).ok
     assert "an answer of Ann" in post(url, 0, DOG, CAT, params={"by": "Bob"}).json()["error"]
     assert post(url, 0, DOG, CAT, params={"by": "Ann"}).ok
+    fill(tmp_path / "sheet-001.csv", "")
+    assert post(url, 0, DOG, params={"by": "Bob"}).ok  # He only restores hers.
+    assert requests.get(f"{url}sheets/1", timeout=60).json()["authors"] == {"0": "Ann"}
 
 
 def test_idle_connections_lock_nobody_out(tmp_path, url):

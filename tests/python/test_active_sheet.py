@@ -118,6 +118,7 @@ def test_what_a_typed_label_means(typed, options, label):
         ('7,"cat\n58,cat', {}, "row 4: a quotation mark is opened and never closed"),
         ("7,x", {"classes": None, "parse": float}, "row 4: 'x' is not a label"),
         ("7,#DIV/0!", {"classes": None}, "row 4: '#DIV/0!' stands for a missing value"),
+        ("7,ca\0", {"classes": None}, "row 4: 'ca\\x00' is no label, or the file's encoding"),
         ("7,NaN", {"classes": None}, "row 4: 'NaN' stands for a missing value"),
         ("7,(1)", {"classes": None}, "row 4: if '(1)' is a negative number"),
         ('7,"1,234"', {"classes": None}, "row 4: '1,234' could be 1.2340 or 1234"),

@@ -349,6 +349,8 @@ def test_copies_do_not_fill_a_query(tmp_path, ranks):
     pool[10:30], pool[30:50], pool[50:53] = pool[10], pool[30] + 0.02 * noise[30:50], pool[0]
     table = torch.randn(100, 12, generator=generator)
     table[:, 0] = 1e6 * (torch.arange(100) // 50)
+    tokens = torch.randint(1, 999, [100, 500], generator=generator)
+    tokens[10:15, 3:] = 0
 
     def picks(name, samples, count=5):
         def logits(batch):  # The lower the id, the less sure.
@@ -365,7 +367,7 @@ def test_copies_do_not_fill_a_query(tmp_path, ranks):
     def job():
         assert picks("images", pool) == picks("arrays", pool.numpy()) == [10, 30, 53, 54, 55]
         assert picks("texts", "abcdefghij" + "xxaxyy") == [10, 14, 11, 12, 13]
-        assert picks("table", table) == [10, 11, 12, 13, 14]
+        assert picks("table", table) == picks("tokens", tokens) == [10, 11, 12, 13, 14]
 
     run(job, ranks)
 

@@ -16,6 +16,7 @@ from instep.active import _identity
 REFERENCES = 24
 """How many random samples tell how far apart unrelated ones lie."""
 
+_INDICES = (torch.int32, torch.int64)
 _WIDTH = 256  # Longer samples are averaged down to this.
 _NEAREST = 0.15  # Of the usual distance.
 _CHANCE = 1e-6  # With few numbers, unrelated samples come that near more often than this.
@@ -91,13 +92,15 @@ class _Kind:
 
 
 def _sketch(sample: Any) -> tuple[Hashable, Tensor] | None:
-    """The shapes of a sample's arrays, and a summary of their numbers; None if it has none."""
-    arrays = [each for each in _arrays(sample) if each.numel() and not each.is_complex()]
-    if not arrays:
+    """The shapes of a sample's arrays, and a summary of their numbers.
+
+    None if it has no arrays, or has wide integers, which are tokens and not magnitudes.
+    """
+    arrays = [each for each in _arrays(sample) if each.numel() > (each.dtype in _INDICES)]
+    if not arrays or any(each.dtype in _INDICES or each.is_complex() for each in arrays):
         return None
-    parts = [
-        each.detach().cpu().to_dense().flatten().float().nan_to_num(0, 0, 0) for each in arrays
-    ]
+    plain = [each.detach().cpu().to_dense().as_subclass(Tensor) for each in arrays]
+    parts = [each.flatten().float().nan_to_num(0, 0, 0) for each in plain]
     parts = [nn.functional.adaptive_avg_pool1d(x[None], min(len(x), _WIDTH))[0] for x in parts]
     return tuple(each.shape for each in arrays), torch.cat(parts).double()
 
@@ -111,5 +114,6 @@ def _arrays(value: Any) -> Iterator[Tensor]:
             yield from _arrays(each)
     elif numpy and hasattr(value, "__array_interface__"):  # PIL's images too.
         array = numpy.asarray(value)
+        is_wide = array.dtype.kind in "iu" and array.itemsize > 2
         if array.dtype.kind in "biuf":
-            yield torch.from_numpy(array.astype("f4", order="C"))
+            yield torch.from_numpy(array.astype("i8" if is_wide else "f4", order="C"))

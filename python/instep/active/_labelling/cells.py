@@ -63,7 +63,7 @@ def is_garbled(cell: str, encoding: str, *, is_free: bool) -> bool:
     One code page reads as another, and turns what it lacks into question marks. A class's name
     proves itself, but nothing proves `is_free` text.
     """
-    if "\N{REPLACEMENT CHARACTER}" in cell:
+    if "\N{REPLACEMENT CHARACTER}" in cell or "\0" in cell:
         return True
     if not is_free or encoding.startswith(("utf-8-sig", "utf-16", "utf-32")):
         return False

@@ -184,7 +184,7 @@ class CsvOracle(PersonOracle):
             self.folder
         )
         files.make_folder(self.folder)
-        for number in itertools.count(max(self._files.numbers(), default=0) + 1):
+        for number in itertools.count(max([0, *self._files.numbers(), *self._records]) + 1):
             # Or else another job has just taken that number.
             if files.create(self._files.record_path(number), asked):
                 break

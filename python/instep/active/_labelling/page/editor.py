@@ -125,11 +125,9 @@ class Editor:
             cells = {id: x for id, (new, x) in spelt.items() if new != self._answers.get(id)}
             if cells and self._sheet.garbled - cells.keys():  # Writing would make that for good.
                 raise Conflict(f"{self._path.name} has garbled labels; first save it in UTF-8")
-            # An answer that is only confirmed stays its author's.
-            for id, answer in answers.items():
-                if id not in cells and answer == self._logged(id):
-                    del spelt[id]
-            self._append(log, {id: answers[id] for id in spelt}, cells, by, header)
+            # An answer that is only confirmed or restored stays its author's.
+            new = {id: answer for id, answer in answers.items() if answer != self._logged(id)}
+            self._append(log, self._log.line(new, cells, by, now()), cells, answers, header)
             self._refresh(log)
         return {"before": before, "stamp": self.stamp, "answers": answers}
 
@@ -146,12 +144,12 @@ class Editor:
     def _append(
         self,
         log: files.Log,
-        answers: dict[int, PageAnswer],
+        line: bytes,
         cells: dict[int, str],
-        by: str | None,
+        answers: dict[int, PageAnswer],
         header: Header,
     ) -> None:
-        size, line = log.size, self._log.line(answers, cells, by, now())
+        size = log.size
         limits.SHEET_ANSWERS.check(size + len(line), self._log.path)
         log.append(line)
         try:
