@@ -9,13 +9,15 @@ from collections.abc import Iterator
 from instep._comm import runtime
 from instep._torch import c10d
 
-_refusal = contextvars.ContextVar[tuple[str, str] | None]("refusal", default=None)
+_refusal = contextvars.ContextVar[tuple[str, str, bool] | None]("refusal", default=None)
 
 
-def without_collectives(callback: str, alternative: str) -> contextlib.AbstractContextManager[None]:
+def without_collectives(
+    callback: str, alternative: str, *, only_torchs: bool = False
+) -> contextlib.AbstractContextManager[None]:
     """In the block, those of instep and of torch.distributed raise before they start."""
     _watch_torch()
-    return _refusing((callback, alternative))
+    return _refusing((callback, alternative, only_torchs))
 
 
 def with_collectives() -> contextlib.AbstractContextManager[None]:
@@ -24,7 +26,7 @@ def with_collectives() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _refusing(refusal: tuple[str, str] | None) -> Iterator[None]:
+def _refusing(refusal: tuple[str, str, bool] | None) -> Iterator[None]:
     token = _refusal.set(refusal)
     try:
         yield
@@ -32,8 +34,8 @@ def _refusing(refusal: tuple[str, str] | None) -> Iterator[None]:
         _refusal.reset(token)
 
 
-def require_allowed() -> None:
-    if (refusal := _refusal.get()) is None:
+def require_allowed(is_insteps: bool = False) -> None:
+    if (refusal := _refusal.get()) is None or (is_insteps and refusal[2]):
         return
     frame = inspect.currentframe()
     while frame and runtime.is_plumbing(frame.f_code.co_filename):

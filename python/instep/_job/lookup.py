@@ -21,7 +21,7 @@ def communicator_of(group: Group) -> Communicator:
         raise Error(
             "a DataLoader worker cannot make collective calls; make this one in the main process"
         )
-    callbacks.require_allowed()
+    callbacks.require_allowed(is_insteps=True)
     group, own = checked(group), job.current()
     if own.replacement is not None:
         return own.replacement
