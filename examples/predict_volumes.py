@@ -1,16 +1,18 @@
-"""Trains a MONAI U-Net on patches of NIfTI scans, and segments whole scans by windows.
+"""Trains a MONAI U-Net on patches of NIfTI scans, and segments a cohort of scans by windows.
 
     torchrun --nproc-per-node 2 examples/predict_volumes.py
     torchrun --nproc-per-node 2 examples/predict_volumes.py new.nii.gz ... [--masks mask.nii.gz ...]
         --train scan.nii.gz mask.nii.gz [--train ...]
 
 A mask's foreground is whatever is not 0. Without files it learns to find the brain in two scans of
-Debian's mricron-data. The masks that it writes are identical on any number of ranks.
+Debian's mricron-data. Each rank predicts, scores and writes its own scans, and the masks are
+identical on any number of ranks. Training repeats exactly, so a restart segments only the rest.
 """
 
 import argparse
 import functools
 import statistics
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from matplotlib.figure import Figure
 from monai import transforms
 from monai.data import MetaTensor
 from monai.losses import DiceCELoss
+from monai.metrics import DiceMetric, do_metric_reduction
 from monai.networks.nets import UNet
 from torch import Tensor, nn
 
@@ -40,11 +43,11 @@ def to_model_grid(spacing: float) -> transforms.Compose:
     return transforms.Compose([orient, transforms.Spacing(spacing)])
 
 
-def read_scan(path: Path, spacing: float) -> Iterator[MetaTensor]:
+def read_scan(path: Path, spacing: float) -> MetaTensor:
     scan = load(path)
     if scan.ndim != 4 or len(scan) != 1:
         raise ValueError(f"{path} is not one 3D volume")
-    yield to_model_grid(spacing)((scan - scan.mean()) / scan.std().clamp(1e-12))
+    return to_model_grid(spacing)((scan - scan.mean()) / scan.std().clamp(1e-12))
 
 
 def read_mask(path: Path, scan: MetaTensor) -> MetaTensor:
@@ -53,7 +56,7 @@ def read_mask(path: Path, scan: MetaTensor) -> MetaTensor:
 
 
 def cut_patches(pair: list[Path], spacing: float, window: int) -> Iterator[dict[str, MetaTensor]]:
-    (scan,) = read_scan(pair[0], spacing)
+    scan = read_scan(pair[0], spacing)
     whole = {"image": scan, "label": read_mask(pair[1], scan)}
     crop = transforms.RandSpatialCropSamplesd(list(whole), window, PATCHES_A_SCAN)
     crop.set_random_state(int(torch.randint(1 << 31, ())))  # prepare() seeds torch by the source.
@@ -85,11 +88,6 @@ def train(model: nn.Module, patches: object, epochs: int, device: torch.device) 
             print(f"epoch {epoch}: loss {statistics.mean(losses):.4f}")
 
 
-def dice_of(found: Tensor, truth: Tensor) -> float:
-    total = int(found.count_nonzero() + truth.count_nonzero())
-    return 2 * int((found * truth).count_nonzero()) / total if total else 1.0
-
-
 def save(mask: MetaTensor, scan: Path, target: Path) -> None:
     """The mask, and a picture of the slice that holds most of it."""
     voxels = mask[0].numpy().astype("uint8")
@@ -100,6 +98,44 @@ def save(mask: MetaTensor, scan: Path, target: Path) -> None:
     axes.contour(voxels[:, :, plane].T, [0.5], colors="red")
     axes.set_title(f"{scan.name}, slice {plane}", parse_math=False)
     axes.figure.savefig(f"{target}.png")
+
+
+def segment(
+    case: tuple[Path, Path | None], model: nn.Module, args: argparse.Namespace
+) -> dict[str, object]:
+    """One scan from file to file, on the rank that takes it."""
+    (scan, truth), device = case, next(model.parameters()).device
+    ((_, probabilities),) = instep.predict_windows(
+        lambda windows: model(windows.to(device)).sigmoid(),
+        [read_scan(scan, args.spacing)],
+        model=model,
+        size=args.window,
+        overlap=0.5,
+        mode="gaussian",
+        batch_size=4,
+    )
+    mask = to_model_grid(args.spacing).inverse(probabilities) > 0.5  # On the grid of its file.
+    save(mask, scan, target := args.out / f"mask-{scan.name}")
+    print(f"rank {instep.rank()} wrote {target}\n", end="", flush=True)
+    row = {"scan": scan, "mask": target, "checksum": zlib.crc32(target.read_bytes())}
+    if truth:  # The metric's own aggregate() would miss other ranks' scans, and earlier runs'.
+        row["dice"] = DiceMetric(ignore_empty=False)(mask[None], read_mask(truth, mask)[None])
+    return row
+
+
+def report(rows: instep.Prepared, args: argparse.Namespace) -> None:
+    width = max(len(path.name) for path in args.files)
+    for row in rows:
+        line, mask = row["scan"].name.ljust(width), row["mask"]
+        if args.masks:
+            is_known = any(row["scan"].samefile(each) for each, _ in args.train)
+            line += f"  Dice {row['dice'].item():.4f}" + " (trained on)" * is_known
+        if not mask.exists() or zlib.crc32(mask.read_bytes()) != row["checksum"]:
+            line += f"  {mask} has changed since; delete {rows.folder} to write all again"
+        print(line)
+    if args.masks:
+        mean, _ = do_metric_reduction(torch.cat([row["dice"] for row in rows]), "mean")
+        print(f"mean Dice {mean.item():.4f} over {len(rows)} scans")
 
 
 def arguments() -> argparse.Namespace:
@@ -132,32 +168,17 @@ def main() -> None:
     instep.init()
     torch.set_num_threads(1)  # The same bits need the same number of threads.
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    cache, settings = args.out / "cache", {"spacing": args.spacing, "window": args.window}
-    cut = functools.partial(cut_patches, **settings)
-    patches = instep.prepare(args.train, cut, cache=cache, version=settings)
-    read = functools.partial(read_scan, spacing=args.spacing)
-    scans = instep.prepare(args.files, read, cache=cache, version=args.spacing)
+    cut = functools.partial(cut_patches, spacing=args.spacing, window=args.window)
+    patches = instep.prepare(args.train, cut, cache=args.out / "patches")
 
     torch.manual_seed(0)
     model = unet().to(device)
     train(model, patches, args.epochs, device)
 
-    def probabilities(windows: Tensor) -> Tensor:
-        return model(windows.to(device)).sigmoid()
-
-    scores, options = [], {"size": args.window, "overlap": 0.5, "mode": "gaussian", "batch_size": 4}
-    for index, output in instep.predict_windows(probabilities, scans, model=model, **options):
-        scan = args.files[index]
-        mask = to_model_grid(args.spacing).inverse(output) > 0.5  # On the grid of the scan's file.
-        save(mask, scan, target := args.out / f"mask-{scan.name}")
-        report = f"wrote {target}"
-        if args.masks:
-            scores.append(dice_of(mask, read_mask(args.masks[index], mask)))
-            is_known = any(scan.samefile(each) for each, _ in args.train)
-            report += f": Dice {scores[-1]:.4f}" + " (trained on)" * is_known
-        print(report)
-    if scores:
-        print(f"mean Dice {statistics.mean(scores):.4f} over {len(scores)} scans")
+    cases = list(zip(args.files, args.masks or [None] * len(args.files), strict=True))
+    rows = instep.prepare(cases, lambda case: segment(case, model, args), cache=args.out / "scores")
+    if instep.rank() == 0:
+        report(rows, args)
 
 
 if __name__ == "__main__":

@@ -48,9 +48,8 @@ def main() -> None:
     instep.init()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     files = args.files or instep.once(lambda: example_scans.generate(args.out), per="host")
-    settings = {"tile": args.tile, "slice_step": args.slice_step}
-    cut = functools.partial(cut_tiles, **settings)
-    tiles = instep.prepare(files, cut, cache=args.out / "cache", version=settings)
+    cut = functools.partial(cut_tiles, tile=args.tile, slice_step=args.slice_step)
+    tiles = instep.prepare(files, cut, cache=args.out / "cache")
     if len(tiles) == 0:
         raise SystemExit("these volumes hold nothing but background")
 

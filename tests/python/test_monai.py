@@ -62,9 +62,11 @@ def test_a_prepared_scan_keeps_its_metadata_and_its_windows_can_be_inverted(tmp_
     for number, path in enumerate(paths, 1):
         voxels = np.arange(60 * number, dtype="f4").reshape(3, 4, -1)
         nibabel.Nifti1Image(voxels, np.diag([number, -2, 3, 1])).to_filename(path)
-    scans = instep.prepare(paths, lambda path: [pipeline()(path)], cache=tmp_path / "c", version=1)
-    monkeypatch.setattr("pickle.loads", None)
-    for path, stored in zip(paths, scans, strict=True):
+    scans = instep.prepare(paths, lambda path: [pipeline()(path)], cache=tmp_path / "c")
+    with monkeypatch.context() as patch:
+        patch.setattr("pickle.loads", None)
+        loaded = list(scans)
+    for path, stored in zip(paths, loaded, strict=True):
         fresh = pipeline()(path)
         assert type(stored) is type(fresh) and torch.equal(stored, fresh)
         assert repr(stored.meta) == repr(fresh.meta)
@@ -76,6 +78,25 @@ def test_a_prepared_scan_keeps_its_metadata_and_its_windows_can_be_inverted(tmp_
     assert index == 1
 
     reader = "import instep, sys; assert 'monai' not in sys.modules; from pathlib import Path\n"
-    reader += "scans = instep.prepare([sys.argv[1]], id, cache=sys.argv[2], version=1)\n"
+    reader += "scans = instep.prepare([sys.argv[1]], id, cache=sys.argv[2], watch_fn=False)\n"
     reader += "print(float(scans[0].affine[0, 0]))"
     assert command(sys.executable, "-c", reader, paths[1], tmp_path / "c").stdout == "-2.0\n"
+
+
+def test_inverting_an_output_keeps_its_values_and_finds_its_place():
+    from monai import transforms
+    from monai.data import MetaTensor
+
+    steps = [transforms.NormalizeIntensityd("image"), transforms.Spacingd("image", 2)]
+    pipeline, ramp = transforms.Compose(steps), torch.arange(31.0).expand(1, 31, 31, 31)
+    sample = pipeline({"image": MetaTensor(100 * ramp)})
+
+    def fn(windows):
+        half = torch.nn.functional.avg_pool3d(windows, 2)
+        return {"one": torch.ones_like(windows), "labels": 9 * (windows > 0).byte(), "half": half}
+
+    ((_, heads),) = instep.predict_windows(fn, [sample], size=8, overlap=0)
+    one, labels = (pipeline.inverse({"image": heads[key]})["image"] for key in ("one", "labels"))
+    torch.testing.assert_close(one.as_tensor(), torch.ones_like(ramp))
+    assert labels.shape == ramp.shape and labels.unique().tolist() == [0, 9]
+    assert heads["half"].affine[0].tolist() == [4, 0, 0, 1]

@@ -85,6 +85,10 @@ def test_segmented_scans_have_their_own_affines_on_any_number_of_ranks(tmp_path)
         assert written[1].with_name(f"{written[1].name}.png").read_bytes().startswith(b"\x89PNG")
     assert min(scores) > 0.8
     assert f"mean Dice {np.mean(scores):.4f} over 2 scans" in shared
+    more = [*scans, masks[0], "--masks", *masks, masks[0], *options[5:], "--out", tmp_path / "3"]
+    again = example("predict_volumes.py", 2, *more)
+    assert (shared.count(" wrote "), again.count(" wrote "), again.count("Dice")) == (2, 1, 4)
+    assert "changed" not in again
 
 
 @NEEDS_REAL

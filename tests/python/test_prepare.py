@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 import instep
 from harness import command, die, launch, run, wait_for
+from instep._job.lookup import acting_alone, communicator_of
 
 
 class Builder:
@@ -34,7 +35,7 @@ class Builder:
             yield torch.tensor([number, number + 7] * 40)
 
     def prepare(self, sources, **options):
-        options = {"cache": self.cache, "version": 1, **options}
+        options = {"cache": self.cache, "version": 1, "watch_fn": False, **options}
         return [int(sample[0]) for sample in instep.prepare(sources, self, **options)]
 
     def built(self):
@@ -140,11 +141,11 @@ def test_files_are_watched_in_strings_containers_and_folders(tmp_path):
         for _ in range(2):
             dataset = instep.prepare(
                 sources,
-                lambda _: [(file.read_text(), time.time())],
+                lambda _: [(file.stat().st_size, time.time())],
                 cache=tmp_path / "c",
                 version=1,
             )
-        assert [sample[0] for sample in dataset] == [text] * 3 + ["a"] * 3
+        assert [sample[0] for sample in dataset] == [len(text)] * 3 + [1] * 3
     assert len(list(dataset.folder.glob("*.entry"))) == 9
 
 
@@ -225,6 +226,7 @@ def test_a_full_disk_is_an_error_on_all_ranks_and_loses_nothing(tmp_path):
     builder = Builder(tmp_path)
 
     def job():
+        acting_alone(communicator_of(None))  # Its shared memory counts as a file too.
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
         for large in (4, 90):  # Refused at the last flush, and on the way.
@@ -282,7 +284,7 @@ def test_the_dataset_reads_lazily_and_names_what_has_vanished(tmp_path):
 def test_the_dataset_works_in_loader_workers(tmp_path, start):
     def job():
         os.chdir(tmp_path)
-        dataset = instep.prepare([3, 2], torch.arange, cache="cache", version=1)
+        dataset = instep.prepare([3, 2], lambda n: list(torch.arange(n)), cache="cache", version=1)
         os.chdir("/")
         loader = DataLoader(dataset, 2, num_workers=1, multiprocessing_context=start)
         return torch.cat(list(loader)).tolist()
@@ -327,6 +329,14 @@ def test_samples_come_back_as_they_were_without_pickle(tmp_path, monkeypatch):
     assert dataset[6][0].flags.writeable
 
 
+def test_a_returned_scan_pair_or_mapping_is_one_sample(tmp_path):
+    scan = torch.ones(4, 2)
+    results = [scan, scan.numpy(), (scan, scan + 1), {"image": scan}, "text", 5]
+    results.append(collections.UserDict(ids=collections.defaultdict(list, a=[1])))
+    dataset = instep.prepare(range(len(results)), results.__getitem__, cache=tmp_path)
+    assert repr(list(dataset)) == repr([*results[:-1], {"ids": {"a": [1]}}])
+
+
 class Touches:
     def __init__(self, path):
         self.path = path
@@ -356,8 +366,8 @@ def test_a_pickle_is_written_and_loaded_only_when_allowed(tmp_path):
         ({"sources": "a.nii"}, TypeError, "not one str"),
         ({"sources": {1, 2}}, TypeError, "sorted"),
         ({"fn": 3}, TypeError, "callable"),
-        ({"fn": lambda _: {"x": 1}}, TypeError, "must yield samples"),
-        ({"fn": lambda _: None}, TypeError, "must yield samples"),
+        ({"fn": lambda _: torch.eye(2).unbind()}, TypeError, "one sample or many"),
+        ({"fn": lambda _: None}, TypeError, "or yield samples"),
         ({"version": object()}, TypeError, "JSON"),
         ({"cache": None}, TypeError, "folder's path"),
         ({"cache": __file__}, FileExistsError, "test_prepare.py"),

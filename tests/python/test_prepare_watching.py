@@ -95,8 +95,10 @@ def test_an_entry_of_format_version_1_holds_until_its_folder_changes(tmp_path, s
     (tmp_path / "older").write_text("another export")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(EntryNames, "of", first_name)
-        patch.setattr("instep._cache.entries.FORMAT_VERSION", 1)
         assert builds({"image": series}, tmp_path / "c")
+    (entry,) = tmp_path.rglob("*.entry")
+    data = entry.read_bytes()
+    entry.write_bytes(data[:8] + b"\1" + data[9 : data.rindex(b"[]")])
     time.sleep(0.02)
     if change == "removed":
         (series / "deep" / "1.dcm").unlink()

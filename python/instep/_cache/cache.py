@@ -6,12 +6,14 @@ only tell who is at work: they save building twice, and show which scratch files
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from instep._cache import entries
-from instep._cache.entries import Summary
+from instep._cache.access import Access
+from instep._cache.entries import Entry, Input, Summary
 from instep._support import files
 
 
@@ -24,8 +26,8 @@ def damage_mark(entry: Path) -> str:
     return str(entry).removesuffix(".entry") + ".damaged"
 
 
-def intact(entry: Path) -> Summary | None:
-    return None if os.path.lexists(damage_mark(entry)) else entries.summary_of(entry)
+def intact(entry: Path) -> Entry | None:
+    return None if os.path.lexists(damage_mark(entry)) else entries.examine(entry)
 
 
 def _lock_byte(name: str) -> int:
@@ -39,6 +41,7 @@ class CacheWriter:
     def __init__(self, folder: Path) -> None:
         self._folder, self._scratch = folder, folder / "scratch"
         files.make_folder(self._scratch)
+        self._access = Access()
         self._locks = (folder / "locks").open("a+b")
 
     def close(self) -> None:
@@ -74,23 +77,40 @@ class CacheWriter:
         finally:
             self.release(name)
 
-    def store(self, name: str, records: Iterable[list[Any]]) -> Summary:
-        """The entry that has the name, written from `records` unless an intact one is there."""
+    def store(
+        self,
+        name: str,
+        records: Iterable[list[Any]],
+        made_from: Callable[[], tuple[list[Input], list[str]]],
+    ) -> Summary:
+        """The entry that has the name, written from `records` unless an intact one is there.
+
+        After the records, `made_from` gives the inputs, and all paths whose content it may hold.
+        """
         entry = entry_path(self._folder, name)
         if found := intact(entry):
-            return found
+            return found.summary
         with self.scratch(files.unique_name()) as file:
+            usual = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
+            _set_mode(file, usual & stat.S_IRWXU)
             writer = entries.Writer(file, name)
             for record in records:  # Outside naming(): the user's own OSErrors come from here.
                 with files.naming(entry):
                     writer.add(record)
+            inputs, paths = made_from()
             with files.naming(entry):
-                summary = writer.finish()
+                summary = writer.finish(inputs)
+                _set_mode(file, self._access.restrict(file.name, usual, paths))
             while not files.publish(file, entry, keep=intact):
                 if found := intact(entry):  # Another job was faster.
-                    return found
+                    return found.summary
             Path(damage_mark(entry)).unlink(missing_ok=True)
         return summary
 
     def _scratch_path(self, name: str) -> Path:
         return self._scratch / f"{name}.part"
+
+
+def _set_mode(file: BinaryIO, mode: int) -> None:
+    with contextlib.suppress(OSError):  # A file system may have one mode for all its files.
+        os.fchmod(file.fileno(), mode)

@@ -2,27 +2,30 @@
 
 import contextlib
 import os
-import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from instep import _core
-from instep._cache.cache import CacheWriter, entry_path, intact
+from instep._cache import making, versions
+from instep._cache.access import Access
+from instep._cache.cache import CacheWriter, entry_path
 from instep._cache.entries import Summary
+from instep._cache.fingerprint import fingerprint_of, forgive_changes
+from instep._cache.inputs import Opened
 from instep._cache.prepared import Prepared
-from instep._cache.records import encode
-from instep._cache.sources import EntryNames, Source, digest, list_sources, version_text
+from instep._cache.records import digest
+from instep._cache.sources import EntryNames, Source, list_sources, version_text
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._comm.watch import Watch
-from instep._job.lookup import Group, communicator_of
+from instep._job.lookup import Group, acting_alone, communicator_of
+from instep._model.ddp import without_ddp
 from instep._model.generators import Generators
 from instep._support import checks, files, rng
 
 _NAME = "prepare"
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 200
 
 
 class _Survey(NamedTuple):
@@ -31,6 +34,8 @@ class _Survey(NamedTuple):
     names: list[str]
     """Of each source's entry."""
     found: dict[str, Summary]
+    changed: list[str]
+    """For each outdated entry, a file that `fn` opened and that has changed."""
 
     def missing(self) -> list[int]:
         """The first source of each entry that is not there."""
@@ -40,10 +45,11 @@ class _Survey(NamedTuple):
 
 def prepare(
     sources: Iterable[Any],
-    fn: Callable[[Any], Iterable[Any]],
+    fn: Callable[[Any], Any],
     *,
     cache: str | os.PathLike[str],
-    version: Any,
+    version: Any = None,
+    watch_fn: bool = True,
     allow_pickle: bool = False,
     progress: bool = True,
     group: Group = None,
@@ -51,16 +57,20 @@ def prepare(
     """Builds a dataset on all ranks, each source once, and keeps it in a folder. Collective.
 
     Ranks take the next source as they come free, however long that takes. A later call builds only
-    the sources that are new, damaged, or name a file or folder that has changed. The random
+    the sources that are new or damaged, or whose files have changed: those that they name, and
+    those that `fn` opened. It builds all if `fn` has changed, and prints what did. The random
     draws of `fn` depend only on the source and `version`.
 
     Args:
         sources: The same list on every rank, of paths, numbers, tuples, dicts and so on.
-        fn: `fn(source)` yields that source's samples: tensors (MONAI's too), arrays, numbers and
-            strings, in plain containers, named tuples or dataclasses. It makes no collective call.
+        fn: `fn(source)` yields that source's samples, or returns a list of them: tensors (MONAI's
+            too), arrays, numbers and strings, in containers or dataclasses. A tensor, array, tuple
+            or dict that it returns is one sample. instep's calls act alone in it, as in a plain
+            process, and it makes no other collective call.
         cache: A folder, made if missing. Hosts and other jobs may share it.
-        version: Any JSON value; another one builds all anew. Put `fn`'s settings in it, since
-            instep does not look at `fn`'s code.
+        version: Any JSON value; another one builds all anew. For what instep cannot see.
+        watch_fn: Whether a change of `fn` builds all anew. If not, this version's latest entries
+            serve, and only `version` and files count.
         allow_pickle: Admits any other sample, and with it code from the cache.
         progress: Whether to show a progress bar on a terminal.
         group: A torch process group; by default all ranks.
@@ -71,22 +81,32 @@ def prepare(
 
     Raises:
         TypeError: An argument or a sample is of a wrong type.
-        ValueError: A sample is past a limit of size or nesting, the cache is of a newer instep, or
-            hosts' own caches differ in their counts.
+        ValueError: A sample is past a limit of size or nesting, the cache is of a newer instep,
+            hosts' own caches differ in their counts, or `fn` uses a sharded model.
         OSError: The cache cannot be written. Finished sources are kept, as after an error in `fn`.
         instep.RemoteError: Another rank raised.
-        instep.MismatchError: The ranks differ in `sources` or `version`.
+        instep.MismatchError: The ranks differ in `sources`, `version` or a model's weights.
 
     Notes:
         - Every path, string or `bytes` in a source is tried as a path, at any depth. A file counts
           by its size and time, and a folder by all that lies below it, through links too. Left out
           are the cache itself, a dict's keys without a "/", and strings of only dots and slashes
           inside a source.
+        - `fn` counts as it is on rank 0: by its code, that of your functions and classes which it
+          uses, and the values that these read, such as settings, transforms and weights. An
+          installed library counts by name. Comments, layout, annotations, the Python version,
+          devices, ranks and random generators do not count, nor does what `fn` changes as it runs.
+          Code without a source file counts by its bytecode.
+        - A file that `fn` opens from Python to read counts by its content, or from 256 MiB by its
+          size and time. Left out are libraries' and the system's files, and those that `fn` writes.
+        - An entry can be read only by users who can read all those files. Where an access control
+          list decides that, only by its owner.
+        - A model that `fn` refers to gets rank 0's buffers, and a DDP wrapper does not communicate.
         - Without pickle it stores dense tensors, which come back on the CPU; arrays that hold no
           objects; a MetaTensor with its affine, metadata and applied transforms; Python's plain
-          values and containers, `range`, `slice`, `Path` and `torch.Size`; and named tuples,
-          dataclasses and enums from the top of a module. The reader must have imported that module,
-          and no constructor is called.
+          values and containers, `range`, `slice`, `Path` and `torch.Size`; any other mapping, as a
+          dict; and named tuples, dataclasses and enums from the top of a module. The reader must
+          have imported that module, and no constructor is called.
         - Hosts share a cache if they see each other's files in it, and the same sizes and times on
           the sources. Other jobs are never awaited; if two build a source, both use the first
           entry. A complete cache may be read-only.
@@ -98,31 +118,71 @@ def prepare(
     with comm.agree(_NAME) as call:
         checks.function("fn", fn)
         checks.folder("cache", cache)
-        generators = Generators(fn)
+        generators, models = Generators(fn), making.models_of(fn)
+        if comm.size > 1:
+            making.refuse_sharded(models)
         listed = [Source(each) for each in list_sources(sources)]
-        text = version_text(version)
-        folder = Path(cache).expanduser().resolve() / digest([text.encode()])
-        files.make_folder(folder)
-        identity = folder.stat()
+        text, root = version_text(version), Path(cache).expanduser().resolve()
         order = digest(source.identity.encode() for source in listed)
         call.terms.update(sources=len(listed), sources_in_order=order[:8], version=text)
+        call.terms["watch_fn"] = bool(watch_fn)
+    making.align(comm, _NAME, models)
+    with comm.agree(_NAME):
+        own = fingerprint_of(fn) if watch_fn and comm.rank == 0 else None
+    fingerprint = comm.broadcast(_NAME, own)
+    with comm.agree(_NAME):
+        folder, _lease = versions.choose(root, text, fingerprint)
+        identity = folder.stat()
     survey = _survey(comm, folder, (identity.st_dev, identity.st_ino), listed)
 
-    def records(at: int) -> Iterator[list[Any]]:
-        rng.seed_all(seed := rng.derive_seed(text, listed[at].identity))
-        generators.seed(seed)
-        return _records_of(fn, listed[at].value, allow_pickle)
+    def make(writer: CacheWriter, at: int) -> Summary:
+        source, opened = listed[at], Opened(root)
+
+        def records() -> Generator[list[Any], None, None]:
+            rng.seed_all(seed := rng.derive_seed(text, source.identity))
+            generators.seed(seed)
+            with opened.recording(), acting_alone(comm):
+                yield from making.records_of(fn, source.value, allow_pickle)
+
+        with contextlib.closing(records()) as made:
+            return writer.store(
+                survey.names[at],
+                made,
+                lambda: (opened.inputs(source.paths), [*source.paths, *opened.read]),
+            )
 
     with comm.agree(_NAME) as anywhere:
         anywhere.flag = bool(survey.missing())
+        if anywhere.flag and comm.rank == 0:
+            _say_what_changed(folder, text, fingerprint, survey)
     if anywhere.flag:
-        with rng.kept(), generators.kept():
-            survey.found.update(_build(comm, folder, survey, records, progress))
+        modules = {module for model in models.values() for module in model.modules()}
+        try:
+            with rng.kept(), generators.kept(), without_ddp(modules):
+                survey.found.update(_build(comm, folder, survey, make, progress))
+        finally:
+            if own is not None:
+                forgive_changes(fn, own)
     summaries = [survey.found[name] for name in survey.names]
-    labels = [_brief.repr(source.value) for source in listed]
+    labels = [making.brief.repr(source.value) for source in listed]
     dataset = Prepared(folder, survey.names, summaries, labels, allow_pickle)
     _require_equal_counts(comm, dataset.counts, labels)
     return dataset
+
+
+def _say_what_changed(
+    folder: Path, version: str, fn: versions.Fingerprint | None, survey: _Survey
+) -> None:
+    if survey.changed:
+        count, cause = len(survey.changed), survey.changed[0]
+        cause += " and more" * (len(set(survey.changed)) > 1)
+    elif fn is not None and not any(folder.glob("*.entry")):
+        count, cause = len(survey.missing()), versions.change_from_before(folder, version, fn) or ""
+    else:
+        return
+    if cause and sys.stderr is not None:
+        sources = "1 source" if count == 1 else f"{count} sources"
+        print(f"instep.prepare: building {sources} again, since {cause} changed", file=sys.stderr)
 
 
 def _survey(
@@ -134,13 +194,18 @@ def _survey(
     peers = [rank for rank, place in enumerate(places) if place == places[comm.rank]]
     with comm.agree(_NAME):
         own = sources[peers.index(comm.rank) :: len(peers)]
-        names = list(map(EntryNames(folder).of, own))
-        found = {name: summary for name in names if (summary := intact(entry_path(folder, name)))}
-    parts = _exchange(comm, peers, (names, found))
-    survey = _Survey([""] * len(sources), {})
-    for start, (names, found) in enumerate(parts):
-        survey.names[start :: len(peers)] = names
-        survey.found.update(found)
+        found, access = list(map(EntryNames(folder).find, own)), Access()
+        for source, (name, entry, _) in zip(own, found, strict=True):
+            if entry and (paths := [*source.paths, *(each.path for each in entry.inputs)]):
+                access.tighten(entry_path(folder, name), paths)
+        summaries = {name: entry.summary for name, entry, _ in found if entry}
+        changed = [each.changed for each in found if each.changed and not each.entry]
+    parts = _exchange(comm, peers, _Survey([each.name for each in found], summaries, changed))
+    survey = _Survey([""] * len(sources), {}, [])
+    for start, part in enumerate(parts):
+        survey.names[start :: len(peers)] = part.names
+        survey.found.update(part.found)
+        survey.changed.extend(part.changed)
     return survey
 
 
@@ -156,7 +221,7 @@ def _build(
     comm: Communicator,
     folder: Path,
     survey: _Survey,
-    records: Callable[[int], Iterator[list[Any]]],
+    make: Callable[[CacheWriter, int], Summary],
     progress: bool,
 ) -> dict[str, Summary]:
     """The ranks that share a folder work through one queue."""
@@ -174,8 +239,7 @@ def _build(
         watch, built = Watch(comm, _NAME), {}
         with Progress(comm, _NAME, total, progress) as bar, comm.agree(_NAME), watch:
             for at in _claim(queue, missing, survey.names, writer, watch):
-                name = survey.names[at]
-                built[name] = writer.store(name, records(at))
+                built[survey.names[at]] = make(writer, at)
                 bar.advance()
     return {name: each for part in _exchange(comm, peers, built) for name, each in part.items()}
 
@@ -216,24 +280,6 @@ def _find_sharing(comm: Communicator, writer: CacheWriter, survey: _Survey) -> l
             )
             owner = next(seen, comm.rank)
     return comm.all_gather(_NAME, owner)
-
-
-def _records_of(
-    fn: Callable[[Any], Iterable[Any]], source: Any, allow_pickle: bool
-) -> Iterator[list[Any]]:
-    name = f"a sample of the source {_brief.repr(source)}"
-    try:
-        samples = fn(source)
-        if isinstance(samples, (str, bytes, Mapping)) or not (
-            isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
-        ):
-            raise TypeError(f"fn must yield samples, but it returned {type(samples).__name__}")
-        for sample in samples:
-            yield encode(sample, name, allow_pickle)
-    except Exception as error:
-        if hasattr(error, "add_note"):  # From Python 3.11.
-            error.add_note(f"while preparing the source {_brief.repr(source)}")
-        raise
 
 
 def _require_equal_counts(comm: Communicator, counts: list[int], labels: list[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from instep._cache import cache, entries, records
+from instep._cache import cache, entries, records, versions
 from instep._cache.entries import Summary
 from instep._support import files, limits
 
@@ -19,7 +19,8 @@ _STATE_VERSION = 1
 class Prepared(Dataset[Any]):
     """What `prepare` returns: a map-style dataset that reads a sample when it is asked for.
 
-    All of it is local. It keeps no file open, and works in forked and spawned loader workers.
+    All of it is local. It works in forked and spawned loader workers. While it lives,
+    `instep cache` does not remove its folder.
 
     Attributes:
         counts: The number of samples of each source, in source order.
@@ -41,10 +42,11 @@ class Prepared(Dataset[Any]):
         self._names, self._summaries, self._sources = names, summaries, sources
         self._starts = [0, *itertools.accumulate(self.counts)]
         self._allow_pickle = allow_pickle
+        self._lease = versions.lease(folder)
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values, so that no class but this one has to keep its name."""
-        state = dict(vars(self))
+        state = {name: value for name, value in vars(self).items() if name != "_lease"}
         state.update(folder=str(self.folder), _summaries=list(map(tuple, self._summaries)))
         return {"version": _STATE_VERSION, "attributes": state}
 
@@ -55,6 +57,7 @@ class Prepared(Dataset[Any]):
         vars(self).update(state)
         self.folder = Path(state["folder"])
         self._summaries = [Summary(*each) for each in state["_summaries"]]
+        self._lease = versions.lease(self.folder)
 
     def __len__(self) -> int:
         """The number of samples of all sources."""

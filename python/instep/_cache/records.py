@@ -4,11 +4,12 @@ import collections
 import ctypes
 import dataclasses
 import enum
+import hashlib
 import inspect
 import pathlib
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -31,6 +32,13 @@ _PATHS: dict[str, Any] = {
     kind.__name__: kind for kind in (pathlib.PosixPath, pathlib.PurePosixPath)
 }
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+
+
+def digest(chunks: Iterable[Any]) -> str:
+    hasher = hashlib.blake2b(digest_size=16)
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.hexdigest()
 
 
 def _padding(length: int) -> bytes:
@@ -123,6 +131,8 @@ class _Encoder:
                 return [*head, self.node({**getattr(value, "__dict__", {}), **fields})]
             if value.name in vars(cls)["_member_map_"]:
                 return [*head, value.name]
+        if not self._allow_pickle and isinstance(value, Mapping):
+            return self._node(dict(value))
         if not self._allow_pickle:
             raise TypeError(
                 f"a sample holds a {cls.__qualname__}, which only pickle can store. Yield dense "

@@ -2,24 +2,19 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from instep._cache import records
-from instep._cache.cache import entry_path
+from instep._cache.cache import entry_path, intact
+from instep._cache.entries import Entry
+from instep._cache.inputs import changes_in
+from instep._cache.records import digest
 from instep._cache.watched import Watched, paths_in, stamp_at
 from instep._support import limits
-
-
-def digest(chunks: Iterable[Any]) -> str:
-    hasher = hashlib.blake2b(digest_size=16)
-    for chunk in chunks:
-        hasher.update(chunk)
-    return hasher.hexdigest()
 
 
 def version_text(version: Any) -> str:
@@ -54,6 +49,18 @@ class Source:
         if isinstance(value, (str, os.PathLike)):
             self.listed.append(os.fsdecode(value))
 
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        """All that may name a file or a folder."""
+        return self.listed[:1] if self.is_path else sorted(paths_in(self.value))
+
+
+class Found(NamedTuple):
+    name: str
+    entry: Entry | None
+    changed: str | None
+    """A file whose change has outdated an earlier entry."""
+
 
 class EntryNames:
     """Names sources' entries by the state of this host's files. Many may share a folder."""
@@ -61,6 +68,21 @@ class EntryNames:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._state_at = functools.cache(lambda path: _state_of(Watched(path, folder.parent)))
+
+    def find(self, source: Source) -> Found:
+        """Other jobs may be reading an outdated entry, so it stays, and leads to the next name."""
+        name, changed = self.of(source), None
+        while True:
+            try:
+                entry = intact(path := entry_path(self._folder, name))
+            except PermissionError:
+                if not os.path.lexists(path):
+                    raise
+                name = _digest_of_json([name, os.getuid()])  # Another user's, and private.
+                continue
+            if entry is None or not (changes := changes_in(entry.inputs)):
+                return Found(name, entry, changed)
+            name, changed = _digest_of_json([name, changes]), next(iter(changes))
 
     def of(self, source: Source) -> str:
         """Format version 1 names an entry by the source's listed files, or a bare folder's.
@@ -74,7 +96,7 @@ class EntryNames:
         else:
             stamps = [stamp_at(path) for path in source.listed]
             covered = {path for path, stamp in zip(source.listed, stamps, strict=True) if stamp}
-            further = list(map(self._state_at, sorted(paths_in(source.value) - covered)))
+            further = list(map(self._state_at, sorted(set(source.paths) - covered)))
         former = _digest_of_json([source.identity, stamps])
         if not any(further):
             return former

@@ -16,7 +16,7 @@ from torch import Tensor
 Stamp = tuple[int, int] | None
 """A file's size and time."""
 
-_VERSION_FOLDER = re.compile("[0-9a-f]{32}")
+VERSION_FOLDER = re.compile("[0-9a-f]{32}")
 
 
 def paths_in(source: Any) -> set[str]:
@@ -86,7 +86,7 @@ class Watched:
                 if here != top and (here == start or not (subfolders or files)):
                     self.others.append((str(here.relative_to(top)), None))
                 subfolders[:] = sorted(
-                    name for name in subfolders if real != cache or not _VERSION_FOLDER.match(name)
+                    name for name in subfolders if real != cache or not VERSION_FOLDER.match(name)
                 )
                 waiting += (here / name for name in subfolders if (here / name).is_symlink())
                 for path in (here / name for name in files):

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from instep._comm.progress import Progress
-from instep._job.lookup import Group, communicator_of
+from instep._job.lookup import Group, communicator_of, position_in_job
 from instep._loading.same_data import SameData
 from instep._predict import heads
 from instep._predict.canvas import Canvas, Post
@@ -115,6 +115,7 @@ def predict_windows(
     # Among many ranks, taking in all the scores is the root's share of the work.
     spared = root if post is None and comm.size >= _MANY_RANKS else None
     owners = [rank for rank in range(comm.size) if rank != spared]
+    is_shown = progress and (comm.size > 1 or position_in_job(None)[0] == 0)  # Inside prepare().
     run = WindowRun(
         comm,
         root,
@@ -123,7 +124,7 @@ def predict_windows(
         rng.Seeds(call.count, "model"),
         functools.partial(Canvas, owners=owners, gaussian=gaussian, post=post),
         functools.partial(heads.margin_of, callbacks=(fn, model)) if margin is None else None,
-        Progress(comm, NAME, batches.volumes, progress, PARTS),
+        Progress(comm, NAME, batches.volumes, is_shown, PARTS),
     )
     return _results(run)
 
