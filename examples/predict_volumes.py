@@ -43,11 +43,11 @@ def to_model_grid(spacing: float) -> transforms.Compose:
     return transforms.Compose([orient, transforms.Spacing(spacing)])
 
 
-def read_scan(path: Path, spacing: float) -> MetaTensor:
+def read_scan(path: Path) -> MetaTensor:
     scan = load(path)
     if scan.ndim != 4 or len(scan) != 1:
         raise ValueError(f"{path} is not one 3D volume")
-    return to_model_grid(spacing)((scan - scan.mean()) / scan.std().clamp(1e-12))
+    return (scan - scan.mean()) / scan.std().clamp(1e-12)
 
 
 def read_mask(path: Path, scan: MetaTensor) -> MetaTensor:
@@ -56,7 +56,7 @@ def read_mask(path: Path, scan: MetaTensor) -> MetaTensor:
 
 
 def cut_patches(pair: list[Path], spacing: float, window: int) -> Iterator[dict[str, MetaTensor]]:
-    scan = read_scan(pair[0], spacing)
+    scan = to_model_grid(spacing)(read_scan(pair[0]))
     whole = {"image": scan, "label": read_mask(pair[1], scan)}
     crop = transforms.RandSpatialCropSamplesd(list(whole), window, PATCHES_A_SCAN)
     crop.set_random_state(int(torch.randint(1 << 31, ())))  # prepare() seeds torch by the source.
@@ -105,16 +105,17 @@ def segment(
 ) -> dict[str, object]:
     """One scan from file to file, on the rank that takes it."""
     (scan, truth), device = case, next(model.parameters()).device
+    grid = to_model_grid(args.spacing)
     ((_, probabilities),) = instep.predict_windows(
         lambda windows: model(windows.to(device)).sigmoid(),
-        [read_scan(scan, args.spacing)],
+        [grid(read_scan(scan))],
         model=model,
         size=args.window,
         overlap=0.5,
         mode="gaussian",
         batch_size=4,
     )
-    mask = to_model_grid(args.spacing).inverse(probabilities) > 0.5  # On the grid of its file.
+    mask = grid.inverse(probabilities) > 0.5  # On the grid of its file.
     save(mask, scan, target := args.out / f"mask-{scan.name}")
     print(f"rank {instep.rank()} wrote {target}\n", end="", flush=True)
     row = {"scan": scan, "mask": target, "checksum": zlib.crc32(target.read_bytes())}

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -204,23 +205,24 @@ from instep._cache.fingerprint import fingerprint_of
 
 def compose(spacing=2.0, chance=0.5, change=lambda x: x + 1):
     return t.Compose([
-        t.EnsureTyped("image"), t.Orientationd("image", "RAS", labels=None), t.Spacingd("image", spacing),
-        t.NormalizeIntensityd("image"), t.CropForegroundd("image", "image"), t.Lambdad("image", change),
-        t.RandFlipd("image", chance), t.RandAffined("image", (6, 6, 6), 1, 0.1), t.RandZoomd("image", 1),
-        t.RandGaussianNoised("image", 1), t.OneOf([t.RandRotate90d("image", 1), t.RandShiftIntensityd("image", 1)]),
-        t.RandCropByPosNegLabeld("image", "image", 2),
+        t.EnsureTyped("a"), t.Orientationd("a", "RAS", labels=None), t.Spacingd("a", spacing),
+        t.NormalizeIntensityd("a"), t.CropForegroundd("a", "a"), t.Lambdad("a", change),
+        t.RandFlipd("a", chance), t.RandAffined("a", (6, 6, 6), 1, 0.1), t.RandZoomd("a", 1),
+        t.OneOf([t.RandRotate90d("a", 1), t.RandShiftIntensityd("a", 1)]),
+        t.RandGaussianNoised("a", 1), t.RandCropByPosNegLabeld("a", "a", 2),
     ])
 
 def tokenizer(words="a b c", **options):
     vocabulary = {word: at for at, word in enumerate(["?", "_", *words.split()])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
-    made = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="?", pad_token="_", **options)
+    options.update(tokenizer_object=backend, unk_token="?", pad_token="_")
+    made = transformers.PreTrainedTokenizerFast(**options)
     made.save_pretrained(folder := os.path.join(sys.argv[1], str(len(os.listdir(sys.argv[1])))))
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 same = [compose(), tokenizer(), t.Compose([t.LoadImaged("image"), t.SaveImaged("image")])]
 if sys.argv[2] == "used":
-    same[0]({"image": torch.rand(1, 12, 12, 12)})
+    same[0]({"a": torch.rand(1, 12, 12, 12)})
     same[1](["a", "b"], padding=True, truncation=True, max_length=4)
 edited = [compose(1.0), compose(chance=0.4), compose(change=lambda x: x + 2)]
 edited += [tokenizer("a b d"), tokenizer(padding_side="left"), tokenizer(model_max_length=9)]
@@ -309,11 +311,13 @@ def test_each_rank_predicts_its_own_scans_with_the_bits_of_one_process(tmp_path)
         assert its_record == record
 
 
-def test_weights_that_differ_between_ranks_or_are_sharded_are_refused(tmp_path):
+def test_torchs_collectives_and_sharded_or_differing_weights_are_refused(tmp_path):
     def job():
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
+        with pytest.raises((ValueError, instep.RemoteError), match="makes a collective call at"):
+            instep.prepare([1, 2], lambda _: dist.all_reduce(torch.ones(1)), cache=tmp_path)
         torch.manual_seed(instep.rank())
         sharded = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
         with pytest.raises(ValueError, match="FSDP has sharded sharded"):

@@ -52,7 +52,7 @@ def _analysed(code: CodeType, source: str) -> Code:
     }
     for compiled, node in _functions_in(source).get(code.co_name, ()):
         if _instructions(compiled) == instructions:
-            body = node.body if isinstance(node.body, list) else [node.body]
+            body: Any = node.body if isinstance(node.body, list) else [node.body]
             tree = ast.Module(body, [])
             text = repr([_parameters(code), _plain(tree, _numbered_locals(node))])
             return Code(text, _uses_in(tree), sorted(loaded), list(_imports_in(tree)))

@@ -18,7 +18,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -132,7 +132,7 @@ class _Walk:
         return self._seen[id(value)][0]
 
     def _contents(self, label: str, value: Any) -> Iterator[Any]:
-        kind = type(value)
+        kind: type = type(value)
         if inspect.ismodule(value):
             is_users = libraries.is_users(value)
             yield self._attributes(label, kind, _own_members(value)) if is_users else value.__name__
@@ -164,7 +164,8 @@ class _Walk:
         if inspect.ismethod(fn := _called(fn)):
             fn, labelled = fn.__func__, [(label, fn.__self__), *labelled]
         bound, rest = {}, []
-        for place, pair in (*enumerate(labelled), *((k, (k, named[k])) for k in sorted(named))):
+        places: dict[Any, tuple[str, Any]] = dict(enumerate(labelled))
+        for place, pair in (places | {key: (key, named[key]) for key in sorted(named)}).items():
             if name := _taken_by(fn, place):
                 bound[name] = (name if "'s argument" in pair[0] else pair[0], pair[1])
             else:
@@ -267,9 +268,10 @@ class _Walk:
             return [(self._value("", key), self._named("", key, item)) for key, item in pairs]
         if isinstance(value, (set, frozenset)):
             return sorted(self._value("", each) for each in value)
+        kind: Any
         for kind in (list, tuple, collections.deque):
             if isinstance(value, kind):
-                each: Iterable[Any] = kind.__iter__(value)  # type: ignore[attr-defined]
+                each = kind.__iter__(value)  # A subclass's own may load samples.
                 return [self._value(self._below(label, f"[{n}]"), x) for n, x in enumerate(each)]
         for plain in (str, bytes, int, float):
             if isinstance(value, plain):
@@ -296,13 +298,13 @@ class _Walk:
             yield value.pattern, value.flags
             return
         try:
-            reduced = value.__reduce_ex__(4)
+            reduced: Any = value.__reduce_ex__(4)
         except Exception:
             reduced = None, (), getattr(value, "__dict__", None)
-        if isinstance(reduced, str):
-            yield reduced
-            return
-        _, arguments, state, *members = *reduced, None
+        _, arguments, state, *members = [
+            *(reduced if type(reduced) is tuple else (0, reduced)),
+            None,
+        ]
         yield self._value("", arguments), [self._value("", list(x or ())) for x in members[:2] if x]
         if type(state) is not dict:
             yield self._value("", state)
@@ -321,8 +323,8 @@ class _Walk:
 def _without_call_settings(kind: type, state: dict[str, Any]) -> dict[str, Any]:
     """A tokenizer of transformers sets its backend's truncation and padding at each call."""
     state = dict(state)
-    if hasattr(backend := state.get("_tokenizer"), "to_str"):
-        described = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    if to_json := getattr(state.get("_tokenizer"), "to_str", None):
+        described = json.loads(to_json()) | {"truncation": None, "padding": None}
         state["_tokenizer"] = json.dumps(described, sort_keys=True)
     if isinstance(given := state.get("init_kwargs"), dict):
         state["init_kwargs"] = {

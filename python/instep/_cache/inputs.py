@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
@@ -19,7 +20,9 @@ from instep._support import limits
 
 _LARGEST_COMPARED = 256 * limits.MIB
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_OF_THE_HOST = re.compile(r"/(proc|sys|etc|run|dev(?!/shm)|usr/share/(fonts|zoneinfo))/|.*\.pyc?$")
+_OF_THE_HOST = re.compile(
+    r"/(proc|sys|etc|run(?!/media)|dev(?!/shm)|usr/share/(fonts|zoneinfo))/|.*\.pyc?$"
+)
 _OF_A_CACHE = re.compile(r".*/[0-9a-f]{32}/(\w+\.(entry|json)|locks)$")
 
 
@@ -112,11 +115,18 @@ def _globals_set_by(code: CodeType) -> list[str]:
 def _listen() -> None:
     """For the life of the process, since an audit hook cannot be removed."""
 
+    busy = set[int]()  # The threads whose files are the hook's own.
+
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and _recorders and not isinstance(arguments[0], int):
-            for each in list(_recorders):
+        if event != "open" or not _recorders or (thread := threading.get_ident()) in busy:
+            return
+        busy.add(thread)
+        try:
+            for each in [] if isinstance(arguments[0], int) else list(_recorders):
                 with contextlib.suppress(OSError, ValueError):  # Opening it will say so.
                     each.note(os.fsdecode(arguments[0]), arguments[2])
+        finally:
+            busy.remove(thread)
 
     sys.addaudithook(hook)
 

@@ -36,7 +36,7 @@ _NO_SETTING = {
 }
 
 
-@functools.cache
+@functools.lru_cache(4096)
 def is_librarys_file(path: str) -> bool:
     """A package that was installed from a folder, as by `pip install .`, is the user's."""
     if path.startswith("<frozen"):

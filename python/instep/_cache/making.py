@@ -9,10 +9,17 @@ from torch import Tensor, nn
 
 from instep._cache.records import encode
 from instep._comm.communicator import Communicator
+from instep._job.callbacks import without_collectives
+from instep._job.lookup import acting_alone
 from instep._model.buffers import copy_buffers_from
 from instep._model.comparison import ROUNDING, require_same_values
 from instep._model.reach import reach
-from instep._torch import objects
+from instep._torch import fsdp
+
+_INSTEAD = (
+    "Return each source's own values, and reduce the prepared dataset afterwards. In place of a "
+    "MONAI metric's aggregate(), return what calling the metric gives."
+)
 
 brief = reprlib.Repr()
 brief.maxstring = brief.maxother = 200
@@ -29,7 +36,7 @@ def models_of(fn: Any) -> dict[str, nn.Module]:
 
 def refuse_sharded(models: dict[str, nn.Module]) -> None:
     for path, model in models.items():
-        if any(map(objects.is_fsdp, model.modules())):
+        if any(fsdp.is_fsdp1(each) or fsdp.is_fsdp2(each) for each in model.modules()):
             raise ValueError(
                 f"fn runs on one rank at a time, but FSDP has sharded {path}. Load its full state "
                 "into a plain model, or call predict_windows() on all ranks"
@@ -42,7 +49,17 @@ def align(comm: Communicator, name: str, models: dict[str, nn.Module]) -> None:
         return
     for path, model in models.items():
         require_same_values(comm, name, model.named_parameters(path), ROUNDING)
-        copy_buffers_from(comm, name, model, 0)
+        copy_buffers_from(comm, name, list(model.modules()), 0)
+
+
+@contextlib.contextmanager
+def alone(comm: Communicator) -> Iterator[None]:
+    """instep's calls act alone. Those of torch cannot, and would mix the sources."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(acting_alone(comm))
+        if comm.size > 1:
+            stack.enter_context(without_collectives("prepare()'s fn", _INSTEAD, only_torchs=True))
+        yield
 
 
 def records_of(fn: Callable[[Any], Any], source: Any, allow_pickle: bool) -> Iterator[list[Any]]:

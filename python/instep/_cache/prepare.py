@@ -20,8 +20,8 @@ from instep._cache.sources import EntryNames, Source, list_sources, version_text
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._comm.watch import Watch
-from instep._job.lookup import Group, acting_alone, communicator_of
-from instep._model.ddp import without_ddp
+from instep._job.lookup import Group, communicator_of
+from instep._model.ddp import without_ddp, wrappers_among
 from instep._model.generators import Generators
 from instep._support import checks, files, rng
 
@@ -66,7 +66,7 @@ def prepare(
         fn: `fn(source)` yields that source's samples, or returns a list of them: tensors (MONAI's
             too), arrays, numbers and strings, in containers or dataclasses. A tensor, array, tuple
             or dict that it returns is one sample. instep's calls act alone in it, as in a plain
-            process, and it makes no other collective call.
+            process, and torch's collectives are refused.
         cache: A folder, made if missing. Hosts and other jobs may share it.
         version: Any JSON value; another one builds all anew. For what instep cannot see.
         watch_fn: Whether a change of `fn` builds all anew. If not, this version's latest entries
@@ -82,7 +82,7 @@ def prepare(
     Raises:
         TypeError: An argument or a sample is of a wrong type.
         ValueError: A sample is past a limit of size or nesting, the cache is of a newer instep,
-            hosts' own caches differ in their counts, or `fn` uses a sharded model.
+            hosts' own caches differ in their counts, or `fn` uses a sharded model or a collective.
         OSError: The cache cannot be written. Finished sources are kept, as after an error in `fn`.
         instep.RemoteError: Another rank raised.
         instep.MismatchError: The ranks differ in `sources`, `version` or a model's weights.
@@ -141,7 +141,7 @@ def prepare(
         def records() -> Generator[list[Any], None, None]:
             rng.seed_all(seed := rng.derive_seed(text, source.identity))
             generators.seed(seed)
-            with opened.recording(), acting_alone(comm):
+            with opened.recording(), making.alone(comm):
                 yield from making.records_of(fn, source.value, allow_pickle)
 
         with contextlib.closing(records()) as made:
@@ -158,7 +158,7 @@ def prepare(
     if anywhere.flag:
         modules = {module for model in models.values() for module in model.modules()}
         try:
-            with rng.kept(), generators.kept(), without_ddp(modules):
+            with rng.kept(), generators.kept(), without_ddp(wrappers_among(modules)):
                 survey.found.update(_build(comm, folder, survey, make, progress))
         finally:
             if own is not None:

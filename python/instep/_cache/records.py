@@ -132,7 +132,7 @@ class _Encoder:
             if value.name in vars(cls)["_member_map_"]:
                 return [*head, value.name]
         if not self._allow_pickle and isinstance(value, Mapping):
-            return self._node(dict(value))
+            return ["dict", *([self.node(key), self.node(item)] for key, item in value.items())]
         if not self._allow_pickle:
             raise TypeError(
                 f"a sample holds a {cls.__qualname__}, which only pickle can store. Yield dense "
