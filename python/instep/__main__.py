@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from instep._cli import bench, doctor, label, status
+from instep._cli import bench, cache, doctor, label, status
 
 
 def main() -> int:
@@ -21,7 +21,14 @@ def main() -> int:
     labelling = commands.add_parser("label", help="label a CsvOracle's samples in a browser")
     labelling.add_argument("folder", type=Path, help="the folder of the sheets")
     labelling.add_argument("--port", type=int, default=0, help="default: any that is free")
+    caching = commands.add_parser("cache", help="show the versions in a cache of prepare()")
+    caching.add_argument("folder", type=Path)
+    caching.add_argument(
+        "--remove", nargs="*", metavar="NAME", help="these folders, or all that no job is using"
+    )
     arguments = parser.parse_args()
+    if arguments.command == "cache":
+        return cache.manage(arguments.folder, arguments.remove)
     if arguments.command == "label":
         if not 0 <= arguments.port < 1 << 16:
             labelling.error("--port must be from 0 to 65535")

@@ -193,7 +193,8 @@ def test_a_sample_past_a_limit_costs_no_finished_source(tmp_path, bad):
 
     with pytest.raises(ValueError, match=r"a sample of the source 1 .* the limit of"):
         instep.prepare([0, 1], build, cache=tmp_path, version=1)
-    assert list(instep.prepare([0], pytest.fail, cache=tmp_path, version=1)) == [nested(100)]
+    kept = instep.prepare([0], pytest.fail, cache=tmp_path, version=1, watch_fn=False)
+    assert list(kept) == [nested(100)]
 
 
 @pytest.mark.parametrize(
@@ -214,7 +215,7 @@ def test_a_sample_that_promises_more_than_it_has_is_refused(tmp_path, text):
         writer.add([len(text).to_bytes(8, "little"), text, bytes(-(len(text) + 8) % 16 + 16)])
         writer.finish()
     with pytest.raises(ValueError, match=f"cannot read sample 0 .*{path.name}"):
-        instep.prepare([0], pytest.fail, cache=tmp_path, version=1)[0]
+        instep.prepare([0], pytest.fail, cache=tmp_path, version=1, watch_fn=False)[0]
 
 
 def test_a_prepared_dataset_pickles_by_its_public_name_and_with_a_version(tmp_path):
