@@ -26,6 +26,7 @@ SOURCES := $(shell find CMakeLists.txt include src bindings -type f) pyproject.t
 	bench-mpi bench-intel-mpi clean
 
 demo: install
+	$(BIN)/instep run --ranks 3 examples/surviving_digits.py $(ARGS)
 	$(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2 examples/ddp_digits.py $(ARGS)
 
 install: $(VENV)/instep.stamp
@@ -96,6 +97,7 @@ test-flower: install $(VENV)/test.stamp
 soak: build-cpp install
 	build/cpp/tests/cpp/instep_soak $(ARGS)
 	$(BIN)/python tests/soak/differential.py
+	$(BIN)/python tests/soak/lost_ranks.py
 
 lint: install build-cpp $(VENV)/lint.stamp
 	$(BIN)/ruff check

@@ -30,8 +30,8 @@ function(add_layer name below)
 endfunction()
 
 set(below "")
-foreach(layer os kernels call diagnosis monitor host cluster group bootstrap guard coordination
-              rows data training active federated)
+foreach(layer os kernels call diagnosis monitor host cluster group bootstrap membership guard
+              coordination rows data training active federated)
   add_layer(${layer} "${below}")
   set(below ${layer})
 endforeach()

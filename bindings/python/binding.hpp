@@ -18,6 +18,7 @@ namespace py = pybind11;
 void bind_group(py::module_& module);
 void bind_host(py::module_& module);
 void bind_bootstrap(py::module_& module);
+void bind_membership(const py::module_& module);
 void bind_coordination(py::module_& module);
 void bind_rows(py::module_& module);
 void bind_data(py::module_& module);
@@ -62,6 +63,16 @@ class BasicView {
 /// Refuses a read-only buffer.
 using View = BasicView<std::byte>;
 using ConstView = BasicView<const std::byte>;
+
+/// A Python object for a thread that may hold the last reference, and starts without the GIL.
+using Shared = std::shared_ptr<const py::object>;
+
+inline Shared share(py::object object) {
+  return {new py::object(std::move(object)), [](const py::object* last) {
+            const py::gil_scoped_acquire gil;
+            delete last;
+          }};
+}
 
 /// Runs `action`, which must not touch Python objects, without the GIL. Every call that can wait
 /// goes through this.

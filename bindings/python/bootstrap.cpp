@@ -10,16 +10,6 @@ namespace {
 
 using detail::Access;
 
-/// A Python object for a thread that may hold the last reference, and starts without the GIL.
-using Shared = std::shared_ptr<const py::object>;
-
-Shared share(py::object object) {
-  return {new py::object(std::move(object)), [](const py::object* last) {
-            const py::gil_scoped_acquire gil;
-            delete last;
-          }};
-}
-
 /// torch adds a C++ backtrace.
 std::string first_line_of(const py::error_already_set& error) {
   const auto text = py::str(error.value()).cast<std::string>();

@@ -3,6 +3,7 @@
 
 #include "binding.hpp"
 #include "group/core.hpp"
+#include "monitor/detached.hpp"
 
 namespace instep::python {
 namespace {
@@ -39,6 +40,20 @@ void move_blocks(Group& group, py::handle input, py::handle output, std::string 
     } else {
       group.all_gather(sent.bytes(), received.bytes(), options);
     }
+  });
+}
+
+/// Runs `wait` on a thread that is left behind if the group fails first.
+void watch(const Group& group, py::object wait, std::string label) {
+  const CallOptions options = options_for(std::move(label));
+  const Shared shared = share(std::move(wait));
+  without_gil([&] {
+    const detail::Detached work([shared](const std::stop_token&) {
+      const py::gil_scoped_acquire gil;
+      (*shared)();
+    });
+    Access::core(group).await(work.bell(), [&] { return work.done(); }, options);
+    if (work.error()) std::rethrow_exception(work.error());
   });
 }
 
@@ -95,6 +110,7 @@ void bind_group(py::module_& module) {
       .def_property_readonly("size", &Group::size)
       .def_property_readonly("hosts",
                              [](const Group& self) { return Access::core(self).parts().hosts; })
+      .def("watch", watch)
       .def("seconds_awaited", seconds_awaited)
       .def("abort",
            [](const Group& self, const std::string& how) { Access::core(self).abort(how); })

@@ -180,6 +180,7 @@ PYBIND11_MODULE(_core, module) {
   bind_group(module);
   bind_host(module);
   bind_bootstrap(module);
+  bind_membership(module);
   bind_coordination(module);
   bind_rows(module);
   bind_data(module);

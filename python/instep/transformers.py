@@ -107,6 +107,9 @@ class Trainer(Resuming):
             )
         self.args.gradient_accumulation_steps = 1
         self.args.average_tokens_across_devices = False
+        if self.args.optim == "adamw_torch_fused" and self.args.device.type == "cpu":
+            # That kernel rounds an element by its place in the tensor, and so by the shards.
+            self.args.optim = type(self.args.optim)("adamw_torch")
         if self._has_own_shards():
             self.is_distributed_loading_by_transformers = True  # So it is not wrapped in DDP.
         self.add_callback(StepsPosition)
@@ -212,6 +215,15 @@ class Trainer(Resuming):
             batches.add(loss=loss.item() * count, count=count)
         return loss, logits, labels
 
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """transformers overlooks that GPT-2 and its like predict the next token too."""
+        counts = [self.count_items(each) for each in batch_samples]
+        return (
+            None
+            if None in counts
+            else torch.tensor(max(sum(filter(None, counts)), 1), device=device)
+        )
+
     def _clip_grad_norm(self, model: nn.Module) -> Tensor:
         self.accelerator.unscale_gradients()
         return clip_grad_norm_(model.parameters(), max(self.args.max_grad_norm, 0) or math.inf)
@@ -228,7 +240,7 @@ class Trainer(Resuming):
 
     def _micro_batch_loss(self, model: nn.Module, step: Step, batch: Any) -> Any:
         count, inputs = self.count_items(batch), self._prepare_inputs(batch)
-        items = None if count is None else torch.tensor(max(count, 1), device=self.args.device)
+        items = self._get_num_items_in_batch([batch], self.args.device)
         with trl.noting(self, "train", step.add), self.compute_loss_context_manager():
             loss = self.compute_loss(model, inputs, num_items_in_batch=items)
         if count is None:

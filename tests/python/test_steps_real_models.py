@@ -121,12 +121,9 @@ def test_a_monai_unet_on_mri():
 
 
 @contextlib.contextmanager
-def machine(ranks, port, arguments, *, is_host):
-    """One torchrun of an elastic job, on loopback."""
-    settings = f"is_host={is_host},last_call_timeout={3 if is_host else 1},keep_alive_interval=1"
-    words = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2", "--max-restarts=3"]
-    words += [f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
-    words += [f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test", f"--rdzv-conf={settings}"]
+def machine(ranks, port, arguments):
+    words = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    words += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     with subprocess.Popen(
         [*words, EXAMPLE, *arguments], env=environment, stdout=subprocess.PIPE, text=True
@@ -149,39 +146,15 @@ def kill_with_ranks(agent):
                 os.killpg(int(rank), signal.SIGKILL)
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    path = tmp_path_factory.mktemp("unbroken") / "resnet.pt"
-    last_line = command(sys.executable, EXAMPLE, "--checkpoint", path).stdout.splitlines()[-1]
-    assert float(re.fullmatch(r"accuracy ([\d.]+)%, checksum \w+", last_line)[1]) > 70
-    return last_line
-
-
 @pytest.mark.slow
-def test_the_example_loses_a_machine_and_ends_with_the_bits_of_an_unbroken_run(unbroken, tmp_path):
-    port, arguments = free_port(), ["--checkpoint", tmp_path / "resnet.pt"]
-    with (
-        machine(1, port, arguments, is_host=True) as first,
-        machine(2, port, arguments, is_host=False) as second,
-    ):
-        lines = []
-        for line in first.stdout:
-            lines.append(line.strip())
-            if line.startswith("saved") and any("on 3 ranks" in each for each in lines):
-                kill_with_ranks(second)
-        assert first.wait() == 0
-    *_, last_start = (line for line in lines if line.startswith("starting"))
-    assert re.fullmatch(r"starting at step [1-5]0 on 1 ranks", last_start), lines
-    assert lines[-1] == unbroken
+def test_the_example_saves_on_sigterm_under_torchrun_and_ends_with_an_unbroken_runs_bits(tmp_path):
+    def lines(name):
+        return command(sys.executable, EXAMPLE, "--checkpoint", tmp_path / name).stdout.splitlines()
 
-
-@pytest.mark.slow
-def test_the_example_saves_on_sigterm(unbroken, tmp_path):
-    arguments = ["--checkpoint", tmp_path / "resnet.pt", "--workers", "1"]
-    with machine(2, free_port(), arguments, is_host=True) as agent:
-        next(line for line in agent.stdout if line.startswith("saved"))
+    with machine(2, free_port(), ["--checkpoint", tmp_path / "broken", "--workers", "1"]) as agent:
+        next(line for line in agent.stdout if line.startswith("epoch 1"))
         agent.terminate()
-        step = re.findall(r"saved at step (\d+)", agent.stdout.read())[-1]
-    lines = command(sys.executable, EXAMPLE, *arguments).stdout.splitlines()
-    assert (lines[0], lines[-1]) == (f"starting at step {step} on 1 ranks", unbroken)
-    assert int(step) < 60
+        agent.wait()
+    (first, *_, last), (*_, unbroken) = lines("broken"), lines("whole")
+    assert 15 < int(re.fullmatch(r"epoch \d from step (\d+) on 1 ranks", first)[1]) < 60
+    assert last == unbroken and float(re.match(r"accuracy ([\d.]+)%", last)[1]) > 70

@@ -13,6 +13,7 @@ from torch import Tensor
 from instep._checkpoint import entries
 from instep._checkpoint.folder import Reader, Writer, require_storable
 from instep._comm.communicator import Communicator
+from instep._job import job, surviving
 from instep._job.lookup import Group, communicator_of
 from instep._support import checks, files
 from instep._torch import fsdp, pytree
@@ -44,9 +45,10 @@ def save(state: Mapping[str, Any], folder: str | os.PathLike[str], *, group: Gro
         - Rank 0 writes everything. Of a sharded model it holds a file at a time, which is a rank's
           share, at most 1 GiB, or one tensor. It holds all of a ZeroRedundancyOptimizer's state.
     """
-    write(communicator_of(group), "save", state, folder)
+    surviving.recorded(lambda: write(communicator_of(group), "save", state, folder))
 
 
+@surviving.repeated
 def load(
     state: MutableMapping[str, Any], folder: str | os.PathLike[str], *, group: Group = None
 ) -> bool:
@@ -74,7 +76,7 @@ def load(
 
 def write(comm: Communicator, name: str, state: Mapping[str, Any], folder: Any) -> None:
     entries.prepare(comm, name, state)
-    is_root = comm.rank == 0
+    is_root, locks = comm.rank == 0, job.current().member is None  # There, the writer changes.
     with contextlib.ExitStack() as stack:
         with comm.agree(name) as call:
             path, index, plans = checks.folder("folder", folder), {}, {}
@@ -87,7 +89,7 @@ def write(comm: Communicator, name: str, state: Mapping[str, Any], folder: Any) 
                 [key for key, x in everything if fsdp.is_sharded(x)]
             )
             if is_root:
-                writer = stack.enter_context(contextlib.closing(Writer(path)))
+                writer = stack.enter_context(contextlib.closing(Writer(path, locks=locks)))
         for key, plan in comm.broadcast(
             name, {key: list(each) for key, each in plans.items()}
         ).items():

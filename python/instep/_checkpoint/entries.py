@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from instep._checkpoint.extras import Extras, unwrapped
 from instep._comm.communicator import Communicator
 from instep._model import layout
 from instep._support import checks
@@ -47,7 +47,7 @@ def prepare(comm: Communicator, name: str, state: Mapping[str, Any]) -> None:
 def stored_of(value: Any, is_root: bool) -> Any:
     """A module's names are those without DDP's and torch.compile's wrappers."""
     if isinstance(value, nn.Module):
-        found = _unwrapped(value).state_dict(keep_vars=True)  # Tied weights stay one object.
+        found = unwrapped(value).state_dict(keep_vars=True)  # Tied weights stay one object.
         return {key.replace(_COMPILED, ""): each for key, each in found.items()}
     if hasattr(value, "consolidate_state_dict") and not is_root:
         return None
@@ -79,7 +79,8 @@ def placer(comm: Communicator, name: str, value: Any) -> Callable[[Path, Tensor]
         parameters = [each for group in value.param_groups for each in group["params"]]
         present = {("state", at): each for at, each in enumerate(parameters)}
     else:
-        present = split(stored_of(value, is_root=False))[0]  # type: ignore[assignment]
+        like = value.like() if isinstance(value, Extras) else stored_of(value, is_root=False)
+        present = split(like)[0]  # type: ignore[assignment]
     for each in present.values():
         require_group(comm, name, each)
 
@@ -107,7 +108,7 @@ def _require_fit(key: str, value: Any, stored: Any) -> None:
     """Before anything is filled, since torch's own load stops half-way."""
     if isinstance(value, nn.Module):
         # A buffer may take the saved one's shape, as a quantiser's range does.
-        own, module = stored_of(value, is_root=False), _unwrapped(value)
+        own, module = stored_of(value, is_root=False), unwrapped(value)
         named = module.named_parameters(remove_duplicate=False)
         fixed = {name.replace(_COMPILED, "") for name, x in named if not nn.parameter.is_lazy(x)}
         here, there = (
@@ -132,7 +133,7 @@ def _fill(state: MutableMapping[str, Any], key: str, stored: Any) -> None:
     """In place wherever others may hold the same object."""
     value: Any = state.get(key)
     if isinstance(value, nn.Module):
-        own = (module := _unwrapped(value)).state_dict()
+        own = (module := unwrapped(value)).state_dict()
         names = {name.replace(_COMPILED, ""): name for name in own}
         named: Any = collections.OrderedDict(
             (names.get(name, name), x) for name, x in stored.items()
@@ -148,11 +149,6 @@ def _fill(state: MutableMapping[str, Any], key: str, stored: Any) -> None:
         (value.extend if isinstance(value, list) else value.update)(stored)
     else:
         state[key] = stored
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    inner = getattr(module, "_orig_mod", module)
-    return _unwrapped(inner.module) if isinstance(inner, DistributedDataParallel) else inner
 
 
 def _holds_no_tensor(_: Path, container: Any) -> bool:

@@ -1,10 +1,15 @@
 """`instep status`: reads, from outside, the page on which each rank says what it is doing."""
 
+import itertools
 import json
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from instep import _core
 from instep._cli.table import Table
+from instep._job.job_folder import JobFolder
+from instep._job.member import changes
 
 
 def ranks() -> list[dict[str, Any]]:
@@ -34,8 +39,12 @@ def _state(pid: int, wait: dict[str, Any] | None) -> str:
     return "waiting" if wait and wait["blocking"] else "running"
 
 
-def show(as_json: bool) -> None:
+def show(as_json: bool, folder: Path | None) -> None:
     found = ranks()
+    runs = JobFolder.runs_in(folder) if folder else {}
+    held = [runs[max(runs)]] if runs else (JobFolder.held_by(each["pid"]) for each in found)
+    for path in () if as_json else dict.fromkeys(filter(None, held)):
+        print("\n  ".join([f"instep run in {path.parent}", *_history(JobFolder(path))]))
     if as_json:
         print(json.dumps(found, indent=2))
     elif not found:
@@ -47,6 +56,23 @@ def show(as_json: bool) -> None:
             header.append("current or last call")
             title = f"job {job}, {members[0]['world_size']} ranks"
             print(Table(title, header, [_row(each) for each in members]))
+
+
+def _history(folder: JobFolder) -> Iterator[str]:
+    membership = _core.Membership(folder, "")
+    views = list(itertools.takewhile(bool, map(membership.view, itertools.count())))
+    for last, view in itertools.pairwise([None, *views]):
+        assert view is not None
+        yield from (
+            changes(membership, last, view) if last else [f"began on {len(view.members)} ranks"]
+        )
+    if ending := folder.ending():
+        yield f"ended with status {ending[0]}{ending[1] and ': '}{ending[1]}"
+    elif view := membership.latest():
+        for rank, id in enumerate(view.members):
+            yield f"rank {rank} is {id}, which {membership.how_gone(id) or 'is there'}"
+    else:
+        yield "waiting for its first ranks"
 
 
 def _row(each: dict[str, Any]) -> list[str]:

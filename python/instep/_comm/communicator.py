@@ -93,6 +93,16 @@ class Communicator:
         group = self.torch_group
         return group if group is not None and c10d.has_device_backend(group, device) else None
 
+    def await_device(self, name: str, device: torch.device) -> None:
+        """After calls of `device_group`, which would wait for ever for a rank that has died."""
+        event = torch.accelerator.current_stream(device).record_event()
+        try:
+            self.core.watch(event.synchronize, f"{name}()")
+        except _FATAL:
+            if (group := self.torch_group) is not None:
+                c10d.abort_device_backends(group)
+            raise
+
     def agree(self, name: str, **terms: Any) -> Agreement:
         self.calls_made += 1
         return Agreement(self.core, name, terms)

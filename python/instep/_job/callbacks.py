@@ -1,4 +1,4 @@
-"""Refuses the collectives of a callback that the ranks run different numbers of times."""
+"""Refuses collectives in a callback that the ranks run unequally, and where ranks change."""
 
 import contextlib
 import contextvars
@@ -7,7 +7,10 @@ import inspect
 from collections.abc import Iterator
 
 from instep._comm import runtime
+from instep._job import job
 from instep._torch import c10d
+
+_SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed.optim")
 
 _refusal = contextvars.ContextVar[tuple[str, str, bool] | None]("refusal", default=None)
 
@@ -16,7 +19,7 @@ def without_collectives(
     callback: str, alternative: str, *, only_torchs: bool = False
 ) -> contextlib.AbstractContextManager[None]:
     """In the block, those of instep and of torch.distributed raise before they start."""
-    _watch_torch()
+    watch_torch()
     return _refusing((callback, alternative, only_torchs))
 
 
@@ -35,20 +38,37 @@ def _refusing(refusal: tuple[str, str, bool] | None) -> Iterator[None]:
 
 
 def require_allowed(is_insteps: bool = False) -> None:
-    if (refusal := _refusal.get()) is None or (is_insteps and refusal[2]):
+    refusal, own = _refusal.get(), job.current()
+    refusal = None if refusal and is_insteps and refusal[2] else refusal
+    member = None if own.member is None or own.member.is_in_call or own.replacement else own.member
+    if refusal is None and member is None:
         return
-    frame = inspect.currentframe()
+    frame, call, modules = inspect.currentframe(), "", []
     while frame and runtime.is_plumbing(frame.f_code.co_filename):
-        if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
-            return
+        modules.append(frame.f_globals.get("__name__", ""))
+        if frame.f_code.co_name != "wrapper":
+            call = (
+                frame.f_code.co_name
+                if frame.f_code.co_name != "__init__"
+                else type(frame.f_locals["self"]).__name__
+            )
         frame = frame.f_back
     line = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
-    raise ValueError(
-        f"{refusal[0]} makes a collective call{line}. The ranks run it different numbers of times, "
-        f"so the call would hang or mix unrelated batches. {refusal[1]}"
-    )
+    if refusal and not any(each.startswith(_SHARDING[0]) for each in modules):
+        raise ValueError(
+            f"{refusal[0]} makes a collective call{line}. The ranks run it different numbers of "
+            f"times, so the call would hang or mix unrelated batches. {refusal[1]}"
+        )
+    if member and (member.is_held or any(each.startswith(_SHARDING) for each in modules)):
+        member.hold()
+    elif member:
+        raise ValueError(
+            f"under `instep run`, the result of {call}(){line} would depend on which ranks are "
+            "left. Train and evaluate with instep.Steps, sum metrics with step.add, and use "
+            "instep.predict and instep.once; or start the job with torchrun"
+        )
 
 
 @functools.cache
-def _watch_torch() -> None:
+def watch_torch() -> None:
     c10d.before_collectives(require_allowed)

@@ -44,26 +44,38 @@ def init(*, timeout: float | None = None, guard: bool = False) -> None:
     if timeout is not None or not dist.is_initialized():
         _core.set_timeout(None if limit == backend.FOR_EVER else limit.total_seconds())
         if not dist.is_initialized():
-            _create_default_group(limit)
+            launch = _core.read_launch()
+            place = (launch.rank, launch.size, launch.local_rank) if launch else (0, 1, 0)
+            store = dist.PrefixStore("instep_init", _store(launch))
+            create_default_group(store, store, *place, limit)
         backend.set_default_timeout(limit)
+    if job.current().member:  # Its group is there, and has no calls for the guard to check.
+        return
     lookup.communicator_of(None)
     if guard:
         guarding.enable()
 
 
-def _create_default_group(timeout: timedelta) -> None:
-    launch = _core.read_launch()
-    own_rank, size = (launch.rank, launch.size) if launch else (0, 1)
-    store = dist.PrefixStore("instep_init", _store(launch))
-    # The ranks meet first, since they must choose their backends alike.
-    core = joining.join(store, own_rank, size, name="default", timeout=timeout, needs_adapter=True)
+def create_default_group(
+    meeting: joining.Store,
+    store: dist.Store,
+    own_rank: int,
+    size: int,
+    local_rank: int,
+    timeout: timedelta,
+) -> Communicator:
+    """The ranks meet first, through `meeting`, since they must choose their backends alike."""
+    core = joining.join(
+        meeting, own_rank, size, name="default", timeout=timeout, needs_adapter=True
+    )
     name, device = c10d.BACKEND, None
-    if gpus.select(Communicator(core), launch.local_rank if launch else 0):
+    if gpus.select(Communicator(core), local_rank):
         name, device = f"cpu:{name},{gpus.KIND}:{gpus.BACKEND}", torch.device(gpus.KIND)
         if timeout == backend.FOR_EVER:  # NCCL's watchdog is all that ends a hardware fault.
             timeout = dist.default_pg_timeout
     with backend.adopting(core, device):
         dist.init_process_group(name, store=store, rank=own_rank, world_size=size, timeout=timeout)
+    return lookup.communicator_for(dist.group.WORLD)
 
 
 def _store(launch: _core.Launch | None) -> dist.Store:
@@ -114,6 +126,6 @@ def stragglers(*, group: Group = None) -> list[float]:
     """
     known = lookup.checked(group)
     if known is None or (guard := job.current().guard) is None:
-        return lookup.communicator_of(group).core.seconds_awaited()
+        return lookup.communicator_for(group).core.seconds_awaited()
     seconds = guard.seconds_awaited()
     return [seconds[each] for each in dist.get_process_group_ranks(known)]

@@ -9,12 +9,16 @@ import os
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
 from instep import _core
 from instep._comm.communicator import Communicator
+
+if TYPE_CHECKING:
+    from instep._job.member import Member
 
 
 @dataclasses.dataclass
@@ -29,6 +33,10 @@ class Job:
     """By address. Rank 0's server must outlive every group, and torch may share it later."""
     guard: _core.Group | None = None
     """The group through which the guard's ranks talk, while it runs."""
+    member: "Member | None" = None
+    """Under `instep run`."""
+    outlasts_sigterm: bool = False
+    """Whether that signal only asks for a checkpoint, which loader workers must live to see."""
 
     communicators: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
@@ -74,7 +82,8 @@ class Job:
 
     def forked(self) -> "Job":
         """A child keeps the groups, which refuse its calls. It must not join them a second time."""
-        return Job(communicators=self.communicators, launched=self.launched)
+        kept = {"launched": self.launched, "outlasts_sigterm": self.outlasts_sigterm}
+        return Job(communicators=self.communicators, **kept)  # type: ignore[arg-type]
 
 
 # A forked child's ancestors stay here, since their stores must not be closed from the child.

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -16,8 +17,16 @@ from instep._torch import adapter, c10d
 _GLOO_TIMEOUT = timedelta(days=24)
 
 
+class Store(Protocol):
+    """The part of torch's store that joining uses."""
+
+    def set(self, key: str, value: Any, /) -> None: ...
+    def get(self, key: str, /) -> bytes | None: ...
+    def check(self, keys: list[str], /) -> bool: ...
+
+
 def join(
-    store: dist.Store,
+    store: Store,
     rank: int,
     size: int,
     *,
@@ -43,12 +52,12 @@ def join(
 class _Joiner:
     """The core calls these on threads that it can leave behind."""
 
-    store: dist.Store
+    store: Store
     needs_adapter: bool
     needs_network: bool
 
     def set(self, key: str, value: bytes) -> None:
-        self.store.set(key, value)  # type: ignore[arg-type]
+        self.store.set(key, value)
 
     def get(self, key: str) -> bytes | None:
         return self.store.get(key) if self.store.check([key]) else None
@@ -65,7 +74,7 @@ def open_network(host: int, hosts: int, address: str) -> int:
     return handle
 
 
-def _tcp_store_under(store: dist.Store) -> dist.TCPStore | None:
+def _tcp_store_under(store: Store) -> dist.TCPStore | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store if isinstance(store, dist.TCPStore) else None

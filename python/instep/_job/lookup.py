@@ -22,6 +22,11 @@ def communicator_of(group: Group) -> Communicator:
             "a DataLoader worker cannot make collective calls; make this one in the main process"
         )
     callbacks.require_allowed(is_insteps=True)
+    return communicator_for(group)
+
+
+def communicator_for(group: Group) -> Communicator:
+    """Without asking whether a collective call is allowed here."""
     group, own = checked(group), job.current()
     if own.replacement is not None:
         return own.replacement
@@ -32,10 +37,11 @@ def communicator_of(group: Group) -> Communicator:
     return own.communicators[group]
 
 
-def acting_alone(comm: Communicator) -> contextlib.AbstractContextManager[None]:
+def acting_alone(comm: Communicator | None) -> contextlib.AbstractContextManager[None]:
     """Local. In the block, which runs a callback, instep's calls act as in a plain process."""
     own = job.current()
     if own.alone is None:
+        comm = comm or communicator_for(None)
         own.alone = Communicator(
             joining.join(
                 dist.HashStore(), 0, 1, name="alone", job_ranks=[comm.rank], world=comm.core
@@ -57,11 +63,15 @@ def checked(group: Group) -> Group:
 
 def position(group: Group) -> tuple[int, int]:
     """This rank and the number of ranks among which work is dealt, without any communication."""
-    comm = job.current().replacement
+    comm, member = job.current().replacement, job.current().member
+    if comm is None and member and member.is_replaying:
+        return 0, 1
     return position_in_job(group) if comm is None else (comm.rank, comm.size)
 
 
 def position_in_job(group: Group) -> tuple[int, int]:
+    if (member := job.current().member) and not member.is_admitted:
+        return len(member.view.members), len(member.view.members) + 1  # So never rank 0.
     if (known := checked(group)) is not None:
         return known.rank(), known.size()
     launch = _core.read_launch()
@@ -71,7 +81,7 @@ def position_in_job(group: Group) -> tuple[int, int]:
 def calls_made(group: Group) -> int:
     """Local. Grows with each collective in `group`; stays 0 while this process is on its own."""
     known, own = checked(group), job.current()
-    if own.replacement is not None or (known is not None and known.size() == 1):
+    if own.replacement or own.member or (known is not None and known.size() == 1):
         return 0
     comm = own.launched if known is None else own.communicators.get(known)
     return (comm.calls_made if comm else 0) + (0 if known is None else c10d.calls_made(known))

@@ -36,9 +36,13 @@ class _Task:
         return _Task, (self._pickled,)
 
 
-def main(link: Connection) -> None:
-    # No rank outlives the process that waits for it. If that has gone already, the link is closed.
+def die_with_parent() -> None:
+    """No rank outlives the process that waits for it."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def main(link: Connection) -> None:
+    die_with_parent()  # If that has gone already, the link is closed.
     pickled_task = link.recv_bytes()
     try:
         task = _Task(pickled_task)

@@ -2,7 +2,10 @@
 
 import functools
 import itertools
+import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +20,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from instep._job import job, surviving
 from instep._loading import fingerprint
 from instep._model.generators import Generators
 from instep._support import rng
@@ -57,7 +61,7 @@ class Fetcher:
         if self._only_stores and self._is_plain:
             return [self.collated(self._samples(indices)) for indices, _ in batches]
         with rng.kept(), self.generators.kept():
-            return [self.collated(self._seeded_samples(epoch, *batch)) for batch in batches]
+            return [self._seeded_batch(epoch, *batch) for batch in batches]
 
     def seed(self, epoch: int, place: int) -> None:
         rng.seed_all(seed := self.seeds.at(epoch, place))
@@ -81,6 +85,12 @@ class Fetcher:
         if several := getattr(dataset, "__getitems__", None):
             return several(indices)
         return [dataset[index] for index in indices]
+
+    def _seeded_batch(self, epoch: int, indices: list[int], places: Sequence[int]) -> Batch:
+        surviving.at_work(epoch, lambda: indices)
+        batch = self.collated(self._seeded_samples(epoch, indices, places))
+        surviving.at_work(epoch, None)
+        return batch
 
     def _seeded_samples(self, epoch: int, indices: list[int], places: Sequence[int]) -> Any:
         if self._only_stores:
@@ -190,5 +200,15 @@ def _as_it_is(value: Any) -> Any:
 
 def _start_worker(users: Callable[[int], object] | None, worker: int) -> None:
     objects.unwrap_workers_dataset()
+    if job.current().outlasts_sigterm:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_end_at_parents_sigterm, args=[os.getppid()], daemon=True).start()
     if users is not None:
         users(worker)
+
+
+def _end_at_parents_sigterm(parent: int) -> None:
+    """A launcher signals the workers too, whose death would end their rank before it has saved."""
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)

@@ -19,7 +19,15 @@ from instep._support import checks, files
 
 Deal = TypeVar("Deal", bound=Callable[[range], Sequence[Sequence[int]]])
 
-_MADE_ANEW = ("_data_loader", "_requests", "_fetcher", "_same_data", "_pool", "_ended", "_left")
+_MADE_ANEW: tuple[str, ...] = (
+    "_data_loader",
+    "_requests",
+    "_fetcher",
+    "_same_data",
+    "_ended",
+    "_left",
+)
+_MADE_ANEW += ("_pool", "_pacing", "_epochs")  # Of Steps.
 
 
 @dataclasses.dataclass
@@ -162,7 +170,7 @@ class Passes(Generic[Deal]):
         alike on all ranks, and carries a checksum, so it cannot be edited.
         """
         latest, epoch = self._latest, self._epoch
-        if self._ended and self._ended.read_ahead():
+        if self._ended and latest is self._start and self._ended.read_ahead():
             latest, epoch = self._ended, self._ended.epoch
         ahead = latest.read_ahead()
         done = min(latest.counted, latest.yielded - ahead) if ahead else latest.counted

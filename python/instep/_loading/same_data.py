@@ -1,8 +1,11 @@
 """Finds out whether the ranks hold the same dataset, or only one of the same length."""
 
 import cmath
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from torch.utils.data import IterableDataset
 
 from instep._comm.communicator import Communicator
 from instep._comm.mismatch import rank_list
@@ -57,11 +60,34 @@ class SameData:
     def _outlines(self, comm: Communicator, name: str, indices: list[int]) -> list[_Outlines]:
         """In a worker if the user has any: a dataset may open files that must not be forked."""
         with comm.agree(name):
-            fetcher = fetching.Fetcher(self._dataset, _outline_of_first, seed=0)
-            requests: list[fetching.Request] = [(0, [([at], [at])]) for at in indices]
-            loader = fetching.data_loader(fetcher, requests, self._arguments)
-            own = [batch.content for (batch,) in loader]
+            own = self._own_outlines(indices)
         return comm.all_gather(name, own)
+
+    def _own_outlines(self, indices: list[int]) -> _Outlines:
+        fetcher = fetching.Fetcher(self._dataset, _outline_of_first, seed=0)
+        if isinstance(self._dataset, IterableDataset):
+            reader = fetching.StreamReader(fetcher, 0, 0, 1, lambda span: [span])
+            loader = fetching.data_loader(reader, None, self._arguments)
+            return [batch.content for *_, (batch,) in itertools.islice(loader, len(indices))]
+        requests: list[fetching.Request] = [(0, [([at], [at])]) for at in indices]
+        return [
+            batch.content for (batch,) in fetching.data_loader(fetcher, requests, self._arguments)
+        ]
+
+    def probes(self) -> _Outlines:
+        """Local. Some of its samples, by which a later run can tell other data."""
+        is_stream = isinstance(self._dataset, IterableDataset)
+        return self._own_outlines(
+            fingerprint.spread(_PROBES if is_stream else len(self._dataset), _PROBES)
+        )
+
+    def differs_from(self, earlier: _Outlines) -> bool:
+        """Local. What also differs from one load to the next does not count."""
+        first, again = self.probes(), self.probes()
+        return len(first) != len(earlier) or any(
+            dict(_differences([one, old])).keys() - dict(_differences([one, other])).keys()
+            for one, other, old in zip(first, again, earlier, strict=True)
+        )
 
 
 def _outline_of_first(samples: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import heapq
 from collections.abc import Sequence
 
 import torch
@@ -83,6 +84,7 @@ class MicroBatches:
     chain: int
     evens_out: bool
     interleaves: bool
+    paces: tuple[float, ...]
 
     def __call__(self, span: range) -> list[Sequence[int]]:
         count = self.count(span)
@@ -97,6 +99,8 @@ class MicroBatches:
 
     def chain_counts(self, span: range) -> list[int]:
         chains = range(-(-self.count(span) // self.chain))
+        if self.paces:
+            return counts_by_pace(len(chains), self.paces)
         return [len(sampling.even_share(chains, rank, self.size)) for rank in range(self.size)]
 
     def numbers(self, span: range) -> range:
@@ -106,3 +110,15 @@ class MicroBatches:
         counts = self.chain_counts(span)
         first = sum(counts[: self.rank])
         return range(count)[first * self.chain : (first + counts[self.rank]) * self.chain]
+
+
+@functools.lru_cache(4)
+def counts_by_pace(chains: int, paces: tuple[float, ...]) -> list[int]:
+    """Each chain goes to the rank that would finish it first."""
+    counts = [0] * len(paces)
+    heapq.heapify(ends := [(pace, rank) for rank, pace in enumerate(paces)])
+    for _ in range(chains):
+        end, rank = ends[0]
+        counts[rank] += 1
+        heapq.heapreplace(ends, (end + paces[rank], rank))
+    return counts

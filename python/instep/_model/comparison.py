@@ -7,8 +7,17 @@ from torch import Tensor
 
 from instep._comm.communicator import Communicator
 from instep._comm.mismatch import rank_list
+from instep._job.surviving import has_had_joins
 from instep._torch import objects
 
+_SEEDS = (
+    "Seed all ranks alike before the model is made, or wrap it in DDP; and do not train it through "
+    "model.module"
+)
+_STATE = (
+    "A rank has joined, and has only got the `state` of `epochs`. Put everything into that which "
+    "changes in training: all modules, optimisers, schedules and scalers"
+)
 _ELEMENTS = 64
 ROUNDING = 1e-6
 """What optimisers on unlike machines may leave between replicas, relative to their norm."""
@@ -38,8 +47,7 @@ def require_same_values(
         if odd:
             comm.mismatch(
                 f"ranks disagree in {name}(): the model's {key} has other values on "
-                f"{rank_list(odd)} than on rank 0. Seed all ranks alike before the model is made, "
-                "or wrap it in DDP; and do not train it through model.module",
+                f"{rank_list(odd)} than on rank 0. {_STATE if has_had_joins() else _SEEDS}",
                 odd,
             )
 

@@ -5,12 +5,14 @@ from typing import TypeVar, cast
 
 from instep import _core
 from instep._comm.packing import Codec
+from instep._job import surviving
 from instep._job.lookup import Group, acting_alone, communicator_of
 from instep._support import checks
 
 T = TypeVar("T")
 
 
+@surviving.repeated
 def barrier(*, group: Group = None) -> None:
     """Returns once every rank has called it. Collective.
 
@@ -40,7 +42,7 @@ def broadcast(value: T, *, root: int = 0, group: Group = None) -> T:
             no memory for it. That rank gets its own exception, and the group stays usable.
         MismatchError: The ranks name different roots.
     """
-    return cast(T, communicator_of(group).broadcast("broadcast", value, root))
+    return surviving.recorded(lambda: communicator_of(group).broadcast("broadcast", value, root))
 
 
 def gather(value: T, *, root: int = 0, group: Group = None) -> list[T] | None:
@@ -128,6 +130,12 @@ def once(fn: Callable[[], T], *, per: str = "job", group: Group = None) -> T:
         RemoteError: `fn` raised on another rank, which gets that exception itself. The group stays
             usable.
     """
+    if per == "job" and callable(fn):
+        return surviving.once(lambda work: _once(work, per, group), fn)
+    return surviving.call(lambda: _once(fn, per, group))
+
+
+def _once(fn: Callable[[], T], per: str, group: Group) -> T:
     comm = communicator_of(group)
     with comm.agree("once", per=per):
         checks.choice("per", per, ("job", "host"))

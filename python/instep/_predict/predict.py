@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._comm.watch import Watch
-from instep._job.lookup import Group, communicator_of
+from instep._job import surviving
+from instep._job.lookup import Group, communicator_of, position_in_job
 from instep._loading import fetching, sampling
 from instep._loading.same_data import SameData
 from instep._predict import outputs
@@ -80,6 +81,17 @@ def predict(
         - With FSDP, a rank with fewer batches repeats the dataset's first and drops the output.
           `fn` must call the sharded modules in the same order on every rank.
     """
+    data_loader_args.update(batch_size=batch_size, model=model, eval=eval, progress=progress)
+    if not surviving.member():
+        return _predict(fn, dataset, root, group, data_loader_args)
+    # All ranks get the outputs, since the root may be another by the time they are whole.
+    root = None if root is None else checks.integer("root", root, 0)
+    found = surviving.recorded(lambda: _predict(fn, dataset, None, group, data_loader_args))
+    rank, size = position_in_job(group)
+    return found if root is None or min(root, size - 1) == rank else None
+
+
+def _predict(fn: Any, dataset: Any, root: int | None, group: Group, options: dict[str, Any]) -> Any:
     comm = communicator_of(group)
     with comm.agree(_NAME) as call:
         call.terms["root"] = root = None if root is None else comm.check_root(root)
@@ -90,8 +102,7 @@ def predict(
         lists.note(output, len(ids))
         kept[int(ids[0])] = outputs.own_copy(output)
 
-    data_loader_args.update(batch_size=batch_size, model=model, eval=eval, progress=progress)
-    predict_share(comm, _NAME, fn, dataset, None, keep, **data_loader_args)
+    predict_share(comm, _NAME, fn, dataset, None, keep, **options)
     lists = Lists(comm.all_gather(_NAME, lists))
     lists.require_decided()
     return _gathered(comm, root, kept, lists.structure)

@@ -133,6 +133,7 @@ ENTRY_INDEX = Limit("a cache entry's index, which has 20 bytes a sample", 2 * GI
 SAMPLE = Limit("a cached sample", 64 * GIB)
 SAMPLE_TEXT = Limit("a cached sample without its arrays", GIB)
 LOADER_STATE = Limit("a Loader's state", 16 * MIB)
+JOB = Limit("a file in the folder of `instep run`, such as a result of `once`", 64 * GIB)
 CHECKPOINT = Limit("a checkpoint", TIB)
 CLIENT_STATE = Limit("a client's state", 64 * GIB)
 PICKLE = Limit("all but the tensors of a checkpoint or a client's state", 256 * MIB)

@@ -61,14 +61,38 @@ class RandomState:
         if "numpy" not in without and (numpy_random := _numpy_random()):
             self._numpy = numpy_random.get_state(legacy=False)
 
+    def as_plain(self) -> dict[str, Any]:
+        """In tensors, numbers and strings. The devices go by their order."""
+        version, words, spare = self._python
+        numpy = self._numpy and {**self._numpy, "state": _listed(self._numpy["state"])}
+        python = version, words.tolist(), spare
+        return {
+            "cpu": self._cpu,
+            "devices": [*self._devices.values()],
+            "python": python,
+            "numpy": numpy,
+        }
+
+    @staticmethod
+    def of_plain(plain: dict[str, Any], devices: Iterable[torch.device]) -> "RandomState":
+        state = RandomState()
+        state._cpu, state._python = plain["cpu"], plain["python"]
+        state._devices = dict(zip(devices, plain["devices"], strict=False))
+        state._numpy = state._numpy and plain["numpy"]
+        return state
+
     def restore(self) -> None:
         torch.set_rng_state(self._cpu)
         for device, state in self._devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
         version, words, spare = self._python
         random.setstate((version, tuple(words), spare))
-        if self._numpy:
+        if self._numpy and _numpy_random():
             _numpy_random().set_state(self._numpy)
+
+
+def _listed(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: each.tolist() if hasattr(each, "tolist") else each for key, each in values.items()}
 
 
 def _gpu_generators(without: Collection[Kind] = ()) -> tuple[torch.Generator, ...]:

@@ -58,6 +58,21 @@ def all_groups() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_map)
 
 
+def abort_device_backends(group: dist.ProcessGroup) -> None:
+    """After a failure. NCCL's kernels would wait for ever, and so would the device's reads."""
+    for device in group._device_types:
+        if has_device_backend(group, device):
+            group._get_backend(device).abort()
+
+
+def drop_default_group() -> None:
+    """With all others, whether or not they have failed."""
+    if dist.is_initialized():
+        for group in all_groups():
+            abort_device_backends(group)
+        dist.destroy_process_group()
+
+
 def before_collectives(check: Callable[[], None]) -> None:
     """From now on, each collective or message of torch.distributed calls `check` first."""
 

@@ -19,6 +19,13 @@ def is_fsdp2(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
+def is_in_use() -> bool:
+    """Whether fully_shard has been applied to any module that still exists."""
+    return bool(
+        getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ())
+    )
+
+
 def is_sharded(value: Any) -> bool:
     """Whether it is a DTensor."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))

@@ -30,10 +30,11 @@ class Finisher:
         buckets: Iterable[Bucket],
         pool: Pool,
     ) -> None:
-        self._comm, self._label, self._tree = comm, f"{name}()", tree
+        self._comm, self._name, self._tree = comm, name, tree
         self._thread: ThreadPoolExecutor | None = None
         self._begun: list[Future[None]] = []
         self._streams: dict[torch.device, torch.Stream] = {}
+        self._devices: set[torch.device] = set()
         self._scratch: dict[Any, Tensor] = {}
         self._stages: dict[torch.dtype, list[Tensor]] = {}
         for each in sorted(buckets, key=lambda x: -x.length) if comm.size > 1 else ():
@@ -52,6 +53,7 @@ class Finisher:
         if self._comm.size == 1:
             return
         if not bucket.is_staged:
+            self._devices.add(bucket.device)
             with with_collectives(), self._stream_for(bucket.device, aside):
                 return self._on_device(bucket, own, output)
         if not aside and self._thread is None:
@@ -63,6 +65,8 @@ class Finisher:
         while self._streams:
             device, stream = self._streams.popitem()
             torch.accelerator.current_stream(device).wait_stream(stream)
+        while self._devices:
+            self._comm.await_device(self._name, self._devices.pop())
         if self._thread is not None:
             thread, self._thread = self._thread, None
             thread.shutdown(wait=False)
@@ -88,7 +92,7 @@ class Finisher:
             stages = [each[: bucket.length] for each in self._stages[bucket.dtype]]
             own, result = list(map(Tensor.copy_, stages, own)), stages[0]
         scratch = self._room(bucket, _CPU)
-        self._tree.finish(self._comm.core, own, scratch, result, SUM_TAG, self._label)
+        self._tree.finish(self._comm.core, own, scratch, result, SUM_TAG, f"{self._name}()")
         if result is not output:
             output.copy_(result)
 

@@ -12,6 +12,7 @@ from instep import _core
 from instep._comm.communicator import Communicator
 from instep._comm.pool import Pool
 from instep._comm.progress import Progress
+from instep._job import surviving
 from instep._job.lookup import Group, communicator_of
 from instep._model.comparison import ROUNDING
 from instep._model.scope import Owners, Scope
@@ -95,6 +96,26 @@ def global_step(
         - A DDP wrapper is bypassed, with its communication hooks, and gradient hooks run for each
           batch. `head_loss` cannot use what is sharded.
     """
+    arguments = encoder, batches, head_loss, head, root, recompute, expect, progress, scaler, group
+    if not isinstance(batches, Step):
+        return _global_step(*arguments)[0]
+    result, added = surviving.recorded(lambda: _global_step(*arguments), is_step=True)
+    batches.totals.update(added)
+    return result
+
+
+def _global_step(
+    encoder: Callable[[Any], Any],
+    batches: Iterable[Any] | None,
+    head_loss: Callable[[Any], Any] | None,
+    head: nn.Module | None,
+    root: int,
+    recompute: bool,
+    expect: int | None,
+    progress: bool,
+    scaler: Any,
+    group: Group,
+) -> tuple[Any, totals.Added]:
     step = batches if isinstance(batches, Step) else None
     comm = communicator_of(step._steps._group if step and group is None else group)
 
@@ -136,10 +157,9 @@ def global_step(
         with comm.agree(NAME):
             work.plan.set_gradients(_added(sums, of_head))
             added = totals.sum_of(passes.added)
+        surviving.commit()
         undo.pop_all()
-    if step:
-        step.totals.update(added)
-    return result
+    return result, added
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """One rank's share of a step, as the calls that train on it see it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from instep._comm.communicator import Communicator
@@ -16,6 +16,8 @@ class MicroBatch(NamedTuple):
     ends_chain: bool
     is_filler: bool
     """Whether it only keeps a sharded model's ranks company."""
+    announce: Callable[[bool], None]
+    """Tells a launcher whether it is running."""
 
 
 class Share(NamedTuple):

@@ -237,6 +237,7 @@ class PairwiseSum:
                 self._finisher = self._prepare(late)
             for stack in late:
                 self._launch(stack, aside=False)
+            self._finisher.wait()
         sums = {at: view for x in self._results.values() for at, view in x[0].views.items()}
         self._results.clear()
         for at in unused:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from instep._comm.communicator import Communicator
+from instep._job import surviving
 from instep._job.lookup import communicator_of
 from instep._loading import for_trainers
 from instep._loading.fetching import Batch
@@ -124,9 +125,12 @@ class Step:
             checks.instance("model", model, nn.Module, "a torch.nn.Module")
             return ("", model), ("", checks.function("loss_fn", loss_fn))
 
-        with self._working(NAME, owners, scaler, lambda work: work.new_sum("gradients")) as ready:
-            work, total, scale = ready
-            loss, added = backward_over(work, total, loss_fn, scale)
+        def attempt() -> tuple[float, totals.Added]:
+            with self._working(NAME, owners, scaler, lambda x: x.new_sum("gradients")) as ready:
+                work, total, scale = ready
+                return backward_over(work, total, loss_fn, scale, self._steps._pacing)
+
+        loss, added = surviving.recorded(attempt, is_step=True)
         self.totals.update(added)
         return loss
 
@@ -157,7 +161,12 @@ class Step:
                 call.terms.update(epoch=current.epoch, step=number, call=self._calls)
                 call.terms["samples"] = len(self._loaded.span)
                 self._own_batches()
-                key = (name, torch.is_grad_enabled(), *(_kind_of(each) for _, each in owners))
+                key = (
+                    name,
+                    surviving.view_number(),
+                    torch.is_grad_enabled(),
+                    *(_kind_of(each) for _, each in owners),
+                )
                 plan = current.plans.pop(key, None)
                 if plan and number % _STEPS_BETWEEN_CHECKS and plan.fits(owners):
                     ready, call.count = made(plan, False), plan.digest
@@ -166,6 +175,8 @@ class Step:
                 plan, is_thorough = self._renewed(comm, name, owners, plan, scaler)
                 with comm.agree(name):
                     ready = made(plan, is_thorough)
+            elif surviving.has_had_joins():  # What `state` lacks may show only many steps later.
+                compare_values(comm, name, plan.scope.parameters, owners[0][0], tolerance=0)
             try:
                 self._work = ready[0]
                 with ready[0], rng.kept(plan.scope.devices), plan.scope.generators.kept():
@@ -226,11 +237,16 @@ class Step:
                 number,
                 ends_chain=(number + 1) % deal.chain == 0 or number + 1 == count,
                 is_filler=number >= count,
+                announce=functools.partial(self._announce, places),
             )
             for batch, places, number in zip(
                 self._own_batches(), deal(span), deal.numbers(span), strict=True
             )
         ]
+
+    def _announce(self, places: Sequence[int], is_running: bool) -> None:
+        ids = (lambda: self._ids_at(places).tolist()) if is_running else None
+        surviving.at_work(self._loaded.of.epoch, ids)
 
     def _own_batches(self) -> list[Batch]:
         """An error of the dataset waits for a collective call, which tells the other ranks."""

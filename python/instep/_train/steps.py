@@ -1,12 +1,16 @@
 """Training steps whose bits do not depend on the number of ranks."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
 from instep._comm.communicator import Communicator
 from instep._comm.pool import Pool
+from instep._job import surviving
 from instep._job.lookup import Group, communicator_of
 from instep._loading import loader_state
 from instep._loading.batches import GlobalBatches
@@ -17,6 +21,8 @@ from instep._model.rules import check_merge
 from instep._support import checks
 from instep._support.warn import warn
 from instep._torch.determinism import prepare_cublas
+from instep._train.epochs import Epochs, note_loader
+from instep._train.pacing import Pacing
 from instep._train.step import Step
 from instep._train.work import Settings
 
@@ -60,9 +66,9 @@ class Steps(Passes[MicroBatches]):
         instep.MismatchError: The ranks differ in their data, settings or sampler.
 
     Notes:
-        - Each rank gets consecutive chains, or none; with a sharded model, micro-batches in turn.
-          It loads all its micro-batches of a step at once. A stream that raises ends the pass on
-          its rank.
+        - Each rank gets consecutive chains, fewer if it is slow; with a sharded model,
+          micro-batches in turn. It loads all those of a step at once. A stream that raises ends the
+          pass on its rank.
         - A last micro-batch of one sample is evened out with the one before, if `micro_batch_size`
           is over 2. A state of release 0.2 keeps its cut.
         - Loading a state with another `micro_batch_size` or `accumulate` gets a warning: the run
@@ -77,6 +83,8 @@ class Steps(Passes[MicroBatches]):
     # Older pickles lack these.
     _accumulate, _deterministic, _checks, _evens_out = 1, True, False, False
     _merge: Mapping[str, str] = {}
+    _epochs: Epochs | None = None
+    _loops = 0
     _thread_count, _has_loaded_threads, _interleaves = 0, False, False
 
     def __init__(
@@ -103,8 +111,13 @@ class Steps(Passes[MicroBatches]):
         if deterministic:
             prepare_cublas()
         order = global_batch_size, shuffle, seed, drop_last, sampler, batch_sampler
-        self._set_up(dataset, *order, group, data_loader_args)
-        self._agree_on_threads(communicator_of(group), self._name)
+
+        def set_up() -> None:
+            self._set_up(dataset, *order, group, data_loader_args)
+            self._agree_on_threads(communicator_of(group), self._name)
+
+        surviving.call(set_up)
+        note_loader(self)
 
     def __iter__(self) -> Iterator[Step]:
         """One pass, from the epoch's start or a loaded position.
@@ -112,15 +125,54 @@ class Steps(Passes[MicroBatches]):
         Raises:
             ValueError: A loaded position does not fit the dataset's length or the sampler's order.
         """
-        for earlier, loaded in enumerate(self._pass()):
-            if earlier and not loaded.of.is_trained:  # The loop uses its steps in some other way.
-                loaded.of.counted = loaded.number + 1
-            yield (step := Step(self, loaded))
-            step._raise_unseen_error()
+        loop = self._epochs if self._epochs and self._epochs.begin_pass() else None
+        with contextlib.nullcontext(False) if loop else surviving.plain_pass() as skips:
+            if skips:
+                return self.set_epoch(self.epoch + 1)
+            for earlier, loaded in enumerate(self._pass()):
+                if earlier and not loaded.of.is_trained:  # The loop uses its steps in another way.
+                    loaded.of.counted = loaded.number + 1
+                yield (step := Step(self, loaded))
+                step._raise_unseen_error()
+                if loop:
+                    loaded.of.counted = loaded.number + 1
+                    loop.between_steps()
+
+    def epochs(
+        self,
+        count: int,
+        state: MutableMapping[str, Any],
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> Iterator[int]:
+        """In place of `range(count)`, for a loop over steps that outlives its ranks. Collective.
+
+        With a `checkpoint` it resumes from there, and saves between steps: as often as takes a
+        fiftieth of the time, at its end, and after the step in which SIGTERM comes. That signal
+        then ends all ranks, with status 143. Under `instep run`, newcomers join between steps.
+
+        Args:
+            count: The number of epochs. A first loop goes on from `self.epoch`.
+            state: All that changes in training, as for `instep.save`. These steps' position,
+                `.grad`, `requires_grad`, train modes and the global generators are added.
+            checkpoint: A folder, as for `instep.save`.
+
+        Raises:
+            ValueError: The checkpoint is of other data, settings or optimiser arguments, or is past
+                `count`; or as from `instep.load`.
+
+        Notes:
+            - After a resume or a join, the lines above the inner loop run again. `state` is loaded
+              before and after them. A counter of that loop, as from `enumerate`, begins at 0.
+            - The data is told by its length and by eight samples.
+        """
+        return iter(Epochs(self, count, state, checkpoint))
 
     def _equip(self) -> None:
         super()._equip()
         self._pool = Pool()
+        # Another deal starts the workers again, and reads a stream again from its start.
+        price = 5.0 if self._arguments.get("num_workers") else 0.25
+        self._pacing = Pacing(math.inf if self._is_stream() else price)
 
     def _check_own_arguments(self) -> dict[str, Any]:
         self.micro_batch_size = checks.integer("micro_batch_size", self.micro_batch_size, 1)
@@ -138,10 +190,11 @@ class Steps(Passes[MicroBatches]):
         self, current: Pass, whole: GlobalBatches | None, rank: int, size: int
     ) -> MicroBatches:
         cut = self.micro_batch_size, self._accumulate, self._evens_out
-        return MicroBatches(rank, size, *cut, self._interleaves)
+        return MicroBatches(rank, size, *cut, self._interleaves, self._pacing.paces(size))
 
     def _dealing(self) -> Any:
-        return super()._dealing(), self._interleaves
+        rank, size = super()._dealing()
+        return rank, size, self._interleaves, self._pacing.paces(size)
 
     def _stored(self, state: loader_state.LoaderState) -> loader_state.LoaderState:
         threads = self._thread_count or torch.get_num_threads()

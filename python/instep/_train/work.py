@@ -149,7 +149,9 @@ class Work:
         self.merging = self.merging  # An idle rank makes it here too, where a failure is shared.
         for each in self.share.micro_batches:
             with self._dropping() if each.is_filler else contextlib.nullcontext():
+                each.announce(True)
                 run(each)
+                each.announce(False)
             total.advance(each.ends_chain)
         if first := self._log:
             self._log, self.is_repeating = Log(), True

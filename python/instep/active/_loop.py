@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from instep._comm.watch import Watch
 from instep._job.lookup import Group, communicator_of
+from instep._job.surviving import restart_after_a_loss
 from instep._support import checks
 from instep.active import _identity, _labels, _strategies, _tasks
 from instep.active._answers import Answers
@@ -111,6 +112,7 @@ class Loop:
         first: str = "random",
         same_ids: bool | None = None,
     ) -> None:
+        restart_after_a_loss()
         self._comm = communicator_of(group)
         self._pool, self._oracle, self._strategy = pool, oracle, strategy
         self._journal: Journal | None = None
