@@ -124,10 +124,12 @@ void PairwiseSum::finish(Group& group, std::span<const Buffer> own, Buffer scrat
   }
   output = output.slice(0, output.count);  // Without its shape.
   for (const auto& [from, from_part, to, to_part] : handovers_) {
-    if (from == group.rank()) group.send(own[from_part], to, tag, options);
-    if (to != group.rank()) continue;
-    group.receive(scratch.slice(0, output.count), from, tag, options);
-    add_to(own[to_part], scratch);
+    if (to == group.rank()) {
+      if (from != to) group.receive(scratch.slice(0, output.count), from, tag, options);
+      add_to(own[to_part], from == to ? own[from_part] : scratch);
+    } else if (from == group.rank()) {
+      group.send(own[from_part], to, tag, options);
+    }
   }
   std::vector<Buffer> left;
   for (const std::size_t index : kept_[me]) left.push_back(own[index]);

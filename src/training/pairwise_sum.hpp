@@ -20,7 +20,7 @@ class PairwiseSum {
   /// Part `second` is added to part `first`.
   using Addition = std::pair<std::size_t, std::size_t>;
 
-  /// A rank's part goes to another rank of its host, which adds it to one of its own.
+  /// A rank's part goes to a rank of its host, maybe itself, which adds it to one of its own.
   struct Handover {
     int from;
     std::size_t from_part;

@@ -63,10 +63,11 @@ std::vector<double> on_all_ranks(Group& group, const Terms& terms,
 }
 
 TEST(PairwiseSum, HasTheSameBitsHoweverTheTermsAreDealt) {
-  for (const Placement& placement : {dealt(1), dealt(2), dealt(3, 2), dealt(5), Placement{0, 0, 1, 1, 1}}) {
+  for (const Placement& placement :
+       {dealt(1), dealt(2), dealt(3, 2), dealt(5), Placement{0, 0, 1, 1, 1}}) {
     run_ranks(placement, [](Group& group) {
       for (std::size_t count = 1; count < 24; ++count) {
-        const Terms terms = wild_terms(count, 60);
+        const Terms terms = wild_terms(count, 2100);  // No message that is sent at once.
         std::mt19937_64 random(count);
         std::vector<std::size_t> counts(static_cast<std::size_t>(group.size()));
         for (std::size_t term = 0; term < count; ++term) ++counts[random() % counts.size()];

@@ -189,13 +189,13 @@ def wide(device="cpu"):
 
 def gradients_of_wide(device="cpu"):
     model = wide(device)
-    for step in instep.Steps(DATA, global_batch_size=12, micro_batch_size=2, accumulate=2, seed=0):
+    for step in instep.Steps(DATA, global_batch_size=14, micro_batch_size=1, accumulate=2, seed=0):
         step.backward(model, lambda batch: model(batch.to(device)).square().mean())
     return [each.grad.cpu()[..., ::97].clone() for each in model.parameters()]
 
 
 def test_sums_that_overlap_the_backward_pass_and_begin_within_a_host_keep_the_bits():
-    assert_same_bits(*run(gradients_of_wide, 1), *run(gradients_of_wide, 4, hosts=[0, 0, 1, 1]))
+    assert_same_bits(*run(gradients_of_wide, 1), *run(gradients_of_wide, 3, hosts=[0, 0, 1]))
 
 
 def test_so_they_do_on_a_device(rig):

@@ -264,10 +264,11 @@ class Member:
                 self._next_view(error)
 
     def _set_up(self, meeting: joining.Store, store: dist.Store, rank: int, size: int) -> None:
-        timeout = job.current().timeout or backend.FOR_EVER
+        timeout, hook = job.current().timeout or backend.FOR_EVER, sys.excepthook
         self._comm = init.create_default_group(
             meeting, store, rank, size, self._local_rank, timeout
         )
+        sys.excepthook = hook  # torch wraps it for each group, with a rank that will not last.
 
 
 def changes(membership: _core.Membership, last: _core.View, view: _core.View) -> Iterator[str]:

@@ -100,7 +100,9 @@ class Finisher:
         comm, tree, room = self._comm, self._tree, self._room(bucket, bucket.device)
         group, nothing, kept = comm.device_group(bucket.device), output[:0], tree.kept
         for giver, given, taker, part in tree.handovers:
-            if giver == comm.rank:
+            if giver == taker == comm.rank:
+                own[part].add_(own[given])
+            elif giver == comm.rank:
                 dist.send(own[given], group=group, group_dst=taker)
             elif taker == comm.rank:
                 dist.recv(room[: bucket.length], group=group, group_src=giver)
