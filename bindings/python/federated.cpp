@@ -58,7 +58,7 @@ void bind_arithmetic(py::module_& module) {
   });
 }
 
-void bind_sums(py::module_& module) {
+void bind_sums(const py::module_& module) {
   using detail::ReproducibleSum;
   py::class_<ReproducibleSum>(module, "ReproducibleSum")
       .def(py::init([](py::handle room) { return ReproducibleSum(vector_of(room)); }),

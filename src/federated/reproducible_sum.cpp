@@ -21,6 +21,12 @@ inline void raise_level(double& high, double& low, std::uint8_t& level, std::uin
   level = needed;
 }
 
+/// `condition ? value : 0`, which GCC would turn into a branch.
+inline double only_if(bool condition, double value) {
+  return std::bit_cast<double>(std::bit_cast<std::uint64_t>(value) &
+                               -static_cast<std::uint64_t>(condition));
+}
+
 /// What add() does for finite terms and levels, without branches or tables, so that it vectorises.
 [[gnu::always_inline]] inline void add_finite(const double* __restrict values, std::size_t count,
                                               double weight, std::uint32_t width,
@@ -33,15 +39,14 @@ inline void raise_level(double& high, double& low, std::uint8_t& level, std::uin
     const std::uint32_t needed = ((((exponent & 0x7FFU) + 52) * reciprocal) >> 20U) - 1;
     const std::uint32_t before = levels[i];
     const std::uint32_t level = std::max(before, needed);
-    const double old_high = high[i];
-    const double old_low = low[i];
-    const double moved = level == before + 1 ? old_high : 0;
+    const double kept_low =
+        only_if(level == before, low[i]) + only_if(level == before + 1, high[i]);
     const std::uint64_t bits = (std::uint64_t{(level * width) + 1} << 52U) | (1ULL << 51U);
     const auto rounder = std::bit_cast<double>(bits);
     const auto next_rounder = std::bit_cast<double>(bits + (std::uint64_t{width} << 52U));
     const double upper = (term + next_rounder) - next_rounder;
-    high[i] = (level == before ? old_high : 0) + upper;
-    low[i] = (level == before ? old_low : moved) + (((term - upper) + rounder) - rounder);
+    high[i] = only_if(level == before, high[i]) + upper;
+    low[i] = kept_low + (((term - upper) + rounder) - rounder);
     levels[i] = static_cast<std::uint8_t>(level);
   }
 }
