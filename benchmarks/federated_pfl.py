@@ -47,7 +47,7 @@ def with_pfl(options: argparse.Namespace, private: bool) -> nn.Module:
 
 
 def main(result: Path, options: argparse.Namespace) -> None:
-    privacy, accuracies = instep.federated.Privacy(CLIP, NOISE, 1e-5), {}
+    privacy, accuracies = instep.federated.Privacy(CLIP, NOISE, 1e-5, reveal=True), {}
 
     def measure(name: str, model: nn.Module) -> None:
         accuracies[name] = task.accuracy(model, options.data)

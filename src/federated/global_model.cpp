@@ -13,11 +13,19 @@ namespace {
 /// Once a sum is this much smaller than its peak, what is left of the peak's rounding could show.
 constexpr double most_shrinkage = 0x1p30;
 
-/// The weight follows the model's own numbers.
-double term_of(const LatestMean::Weighted& entry, std::size_t index) {
-  if (!entry.values) return 0;
-  return index < entry.values->size() ? entry.weight * (*entry.values)[index] : entry.weight;
-}
+/// A model's weighted numbers, and then its weight.
+struct Terms {
+  explicit Terms(const LatestMean::Weighted& entry) : weight(entry.weight) {
+    if (entry.values) values = *entry.values;
+  }
+
+  double operator[](std::size_t index) const {
+    return index < values.size() ? weight * values[index] : weight;
+  }
+
+  std::span<const double> values;
+  double weight;
+};
 
 /// The rounded sum and its error (Knuth's TwoSum).
 std::pair<double, double> two_sum(double one, double other) {
@@ -28,40 +36,43 @@ std::pair<double, double> two_sum(double one, double other) {
 
 }  // namespace
 
-void LatestMean::Sum::add(double term) {
+inline void LatestMean::Sum::add(double term) {
   const auto [sum, error] = two_sum(high, term);
   std::tie(high, low) = std::isfinite(sum) ? two_sum(sum, low + error) : std::pair(sum, 0.0);
 }
 
 LatestMean::Sum LatestMean::sum_anew(std::size_t index) const {
   Sum sum;
-  for (const auto& [client, entry] : models_) sum.add(term_of(entry, index));
+  for (const auto& [client, entry] : models_) sum.add(Terms(entry)[index]);
   return sum;
 }
 
 void LatestMean::replace(std::int64_t client, const Weighted& entry) {
   const Weighted old = std::exchange(models_[client], entry);
   if (entry.values) {
-    sums_.resize(entry.values->size() + 1);
+    sums_->resize(entry.values->size() + 1);
   } else {
     models_.erase(client);
   }
-  for (std::size_t index = 0; index < sums_.size(); ++index) {
-    Sum& sum = sums_[index];
-    const double gone = term_of(old, index);
-    const double come = term_of(entry, index);
+  const std::span sums(*sums_);
+  const Terms old_terms(old);
+  const Terms new_terms(entry);
+  for (std::size_t index = 0; index < sums.size(); ++index) {
+    Sum sum = sums[index];
+    const double gone = old_terms[index];
+    const double come = new_terms[index];
     if (gone == come || (std::isinf(come) && come == sum.high)) continue;  // As in a mask.
     sum.add(come);
     sum.add(-gone);
-    sum.peak = std::max({sum.peak, std::abs(gone), std::abs(come)});
-    if (!(sum.peak <= most_shrinkage * std::abs(sum.high))) sum = sum_anew(index);
+    sum.peak = std::max(sum.peak, std::max(std::abs(gone), std::abs(come)));
+    sums[index] = sum.peak <= most_shrinkage * std::abs(sum.high) ? sum : sum_anew(index);
   }
 }
 
 std::vector<double> LatestMean::mean() const {
-  std::vector<double> values(sums_.size() - 1);
-  const double total = sums_.back().high;
-  for (std::size_t i = 0; i < values.size(); ++i) values[i] = sums_[i].high / total;
+  std::vector<double> values(sums_->size() - 1);
+  const double total = sums_->back().high;
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = (*sums_)[i].high / total;
   return values;
 }
 

@@ -47,13 +47,14 @@ class LatestMean {
     double low = 0;
     double peak = 0;  ///< The largest term that has come or gone, which bounds the error.
 
-    void add(double term);
+    inline void add(double term);
   };
 
   [[nodiscard]] Sum sum_anew(std::size_t index) const;
 
   std::map<std::int64_t, Weighted> models_;
-  std::vector<Sum> sums_;  ///< The last is of the weights.
+  /// The last is of the weights. Copies share them, so only one of those may go on.
+  std::shared_ptr<std::vector<Sum>> sums_ = std::make_shared<std::vector<Sum>>();
 };
 
 /// A copy shares the vectors that never change.

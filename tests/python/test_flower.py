@@ -206,14 +206,14 @@ def test_an_awaited_site_is_named_and_a_quorum_goes_on_without_it(tmp_path, monk
 
 
 def test_a_federation_that_is_set_up_wrongly_is_named(tmp_path):
-    def start(grid, **options):
-        list(federated.rounds(network(), Sites(grid, deadline=2), rounds=1, clients=3, **options))
+    def start(grid, deadline=None):
+        list(federated.rounds(network(), Sites(grid, deadline=deadline), rounds=1, clients=3))
 
     del (grid := grid_of(tmp_path)).sites[1].config["partition-id"]
     with pytest.raises(
         instep.TimeoutError, match=r"site 1, which is not connected.*partition-id=N"
     ):
-        start(grid)
+        start(grid, deadline=0.5)
     (grid := grid_of(tmp_path)).connect(1)
     with pytest.raises(ValueError, match=r"nodes \[1001, 1003\] both have partition-id=1"):
         start(grid)

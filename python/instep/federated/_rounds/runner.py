@@ -181,15 +181,16 @@ class Runner:
             if bar:
                 bar.advance()
 
-        with comm.agree(NAME, round=number):
+        with comm.agree(NAME, round=number) as instructing:
             if comm.rank == 0:
                 asked = ((client, plan.strategy.instructions(client)) for client in chosen)
                 given = {client: each for client, each in asked if each is not None}
+            instructing.flag = bool(given)
             self._mean.reset(len(chosen))
             if self._variates:
                 self._variates.reset(len(chosen))
-        mean = self._mean
-        self._turns.train(chosen, client_of, given, mean.add, note, evenly=mean.holds_models)
+        mean, instructions = self._mean, given if instructing.flag else None
+        self._turns.train(chosen, client_of, instructions, mean.add, note, evenly=mean.holds_models)
         everyone = comm.all_gather(NAME, (outcomes, bool(reports)))
         if any(has_reports for _, has_reports in everyone):
             reports = _merged(comm.gather(NAME, reports) or [])

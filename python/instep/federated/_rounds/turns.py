@@ -29,13 +29,13 @@ class OnRanks:
         self,
         chosen: Sequence[int],
         client_of: ClientOf,
-        instructions: dict[int, Any],
+        instructions: dict[int, Any] | None,
         add: Add,
         note: Note,
         *,
         evenly: bool,
     ) -> None:
-        """Only rank 0 has `instructions`."""
+        """Only rank 0's `instructions` hold any. If there are none, they are None on all ranks."""
         places, instructions = self._place(chosen, instructions, evenly)
         dealt = self._roster.deal(chosen, places)
         with self._comm.agree(NAME), dealt as ids, self._trainer.at_work():
@@ -46,13 +46,13 @@ class OnRanks:
                 )
 
     def _place(
-        self, chosen: Sequence[int], given: dict[int, Any], evenly: bool
+        self, chosen: Sequence[int], given: dict[int, Any] | None, evenly: bool
     ) -> tuple[dict[int, int], dict[int, Any]]:
         """The ranks of the clients that need one in advance, and this rank's instructions."""
         comm = self._comm
-        instructed = comm.broadcast(NAME, set(given))
+        instructed = set() if given is None else comm.broadcast(NAME, set(given))
         places = self._roster.place(chosen, set(chosen) if evenly else instructed)
-        if not instructed:
+        if given is None:
             return places, {}
         each_rank: list[dict[int, Any]] = [{} for _ in range(comm.size)] if given else []
         for client, instructions in given.items():
@@ -83,13 +83,13 @@ class AtSites:
         self,
         chosen: Sequence[int],
         client_of: ClientOf,
-        instructions: dict[int, Any],
+        instructions: dict[int, Any] | None,
         add: Add,
         note: Note,
         *,
         evenly: bool,
     ) -> None:
-        tasks = list(self._tasks(chosen, client_of, instructions))
+        tasks = list(self._tasks(chosen, client_of, instructions or {}))
         for id, turn, tensors in self._remote._train(tasks):
             if turn.outcome.weight > 0:
                 add(id, tensors, turn.outcome.weight)
