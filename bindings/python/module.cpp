@@ -185,6 +185,7 @@ PYBIND11_MODULE(_core, module) {
   bind_rows(module);
   bind_data(module);
   bind_training(module);
+  bind_tables(module);
   bind_active(module);
   bind_federated(module);
 }

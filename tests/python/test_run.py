@@ -43,7 +43,7 @@ def words(name, folder, *faults, ranks=3, options=()):
 
 def run_job(name, folder, *faults, ranks=3, options=(), check=True):
     line = words(name, folder, *faults, ranks=ranks, options=options)
-    return command(*line, env={"RANKS": str(ranks)}, check=check)
+    return command(*line, env={"RANKS": str(ranks)}, check=check, limit=120)
 
 
 def test_each_workflow_goes_on_after_a_death_also_rank_0s(tmp_path):

@@ -142,7 +142,9 @@ class Launcher:
         for pid, rank in self._ranks.items():
             if self._patience and rank.stopped_at and now > rank.stopped_at + self._patience:
                 rank.killed_as = f"was stopped for {self._patience:g} s, and then killed"
-            elif is_over or (rank.card.is_member and not self._is_in(rank)):
+            elif is_over or (
+                rank.card.is_member and not self._is_in(rank) and not self._folder.ending()
+            ):
                 rank.killed_as = "was dropped"
             if rank.killed_as:
                 os.kill(pid, signal.SIGKILL)

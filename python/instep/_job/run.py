@@ -73,14 +73,27 @@ def _live(member: Member, rank: Rank, start: int, command: Sequence[str]) -> int
     member.enter(start)
     try:
         runpy.run_path(command[0], run_name="__main__")
-    except LOSSES as error:
-        if not member.can_restart:
-            raise
-        survivors = [id for at, id in enumerate(member.view.members) if at not in error.ranks]
-        if survivors[:1] == [member.id]:
-            print(f"instep: {str(error).splitlines()[0]}; the script begins again", file=sys.stderr)
-        return REPLACE
+    except BaseException as error:
+        if isinstance(error, LOSSES) and member.can_restart:
+            survivors = [id for at, id in enumerate(member.view.members) if at not in error.ranks]
+            if survivors[:1] == [member.id]:
+                cause = str(error).splitlines()[0]
+                print(f"instep: {cause}; the script begins again", file=sys.stderr)
+            return REPLACE
+        code = error.code if isinstance(error, SystemExit) else 1
+        _end(member, code if isinstance(code, int) else int(code is not None), type(error).__name__)
+        raise
+    _end(member, 0, "")
     return 0
+
+
+def _end(member: Member, status: int, cause: str) -> None:
+    """Before this rank leaves its group, or the others would go on without it."""
+    if member.is_admitted:
+        rank = member.view.members.index(member.id)
+        member.folder.end(
+            status, f"the job ends, since rank {rank} raised {cause}" if status else ""
+        )
 
 
 def _refuse_ddp(parent: nn.Module, *_: object) -> None:

@@ -31,14 +31,13 @@ Values = dict[Key | int, Value]
 
 
 def _is_summed(pack: Pack) -> bool:
-    first = pack.tensors[0]
-    return pack.rule in ("mean", "sum") and (first.is_floating_point() or first.is_complex())
+    return pack.rule in ("mean", "sum") and (pack.dtype.is_floating_point or pack.dtype.is_complex)
 
 
 def slots_of(contents: Contents) -> list[Slot]:
     """Changes that add up go with the gradients' sum. The others are gathered."""
     return [
-        Slot(pack.tensors[0].new_empty(()).expand(sum(each.numel() for each in pack.tensors)))
+        Slot(pack.tensors[0].new_empty(()).expand(pack.length))
         for pack in filter(_is_summed, contents.packs)
     ]
 
@@ -72,10 +71,10 @@ class Merging:
         for number, pack in enumerate(self._contents.packs):
             if not pack.rule or (pack.rule == "first" and not is_first):
                 continue
-            tensors = pack.tensors
             if replaced or not pack.has_its_shapes():
-                tensors = [self._in_pack(key, pack.rule, singles) for key in pack.keys]
-            flat = objects.flattened(tensors)
+                flat = objects.flattened([self._in_pack(x, pack.rule, singles) for x in pack.keys])
+            else:
+                flat = pack.read()
             if (base := self._bases.get(number)) is None:
                 values[number] = Value(pack.rule, weight, flat)
             else:
@@ -103,7 +102,7 @@ class Merging:
         for key, value in sorted(merged.items(), key=lambda each: isinstance(each[0], tuple)):
             if isinstance(key, int):
                 pack = self._contents.packs[key]
-                pack.write(value.to(pack.tensors[0].device))
+                pack.write(value.to(pack.device))
             else:
                 adopt(self._contents, key, by_key[key][0]._replace(value=value))
 

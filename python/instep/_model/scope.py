@@ -1,8 +1,6 @@
 """All that a callback touches: the model, and the other modules and leaves that it names."""
 
 import contextlib
-import itertools
-import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from instep import _core
 from instep._comm.communicator import Communicator
 from instep._model.generators import Generators
 from instep._model.reach import reach
@@ -59,7 +58,7 @@ class Scope:
 
     def fits(self, owners: Owners) -> bool:
         """Whether they name the modules and leaves that they named at first."""
-        return are_same(_named_by(owners), self._named)
+        return list(map(id, _named_by(owners))) == list(map(id, self._named))
 
     def renew(self) -> None:
         """Lists what the roots hold now."""
@@ -76,19 +75,22 @@ class Scope:
         for name, leaf in self._leaves.items():
             if id(leaf) not in own:
                 self.parameters[name + "'" * (name in self.parameters)] = leaf
-        self._tables = [table(each) for each in self.modules.values() for table in _TABLES]
+        self._tables = _core.Tables([get(x) for x in self.modules.values() for get in _TABLES])
         self._tensors = [*self.parameters.values(), *self.buffers.values()]
-        self._strided = [x for x in self.parameters.values() if objects.is_plain_and_dense(x)]
-        self._held, self._marks = values_in(self._tables), None
+        self._strided = list(filter(objects.is_plain_and_dense, self._tensors))
         self.devices = {each.device for each in self._tensors}
+        self._places: list[int] | None = None  # Where the tensors lay when last they had `_forms`.
+        self._switches, self._forms = self._present_switches(), None
         if not any(map(nn.parameter.is_lazy, self._tensors)):
-            self._marks = self._present_marks()
+            self._forms = self._present_forms()
 
     def is_current(self) -> bool:
         """Whether `renew` would find the same, apart from the tensors' values."""
-        return (
-            are_same(values_in(self._tables), self._held) and self._marks == self._present_marks()
-        )
+        if self._tables.changed() or self._switches != self._present_switches():
+            return False
+        if self._places != (places := list(map(Tensor.data_ptr, self._strided))):
+            self._places = places if self._forms == self._present_forms() else None
+        return self._places is not None
 
     def keep_common(self, comm: Communicator, name: str) -> None:
         """Collective. What only some ranks can reach, such as a logger's copy, is left out."""
@@ -120,12 +122,13 @@ class Scope:
                 stack.enter_context(register_module_forward_pre_hook(before_call))
             yield
 
-    def _present_marks(self) -> Any:
-        return (
-            [each.training for each in self.modules.values()],
-            [(x.requires_grad, x.dtype, x.shape, x.device) for x in self._tensors],
-            [each.stride() for each in self._strided],
-        )
+    def _present_switches(self) -> list[bool]:
+        modes = [each.training for each in self.modules.values()]
+        return modes + [each.requires_grad for each in self.parameters.values()]
+
+    def _present_forms(self) -> Any:
+        kinds = [(each.dtype, each.shape, each.device) for each in self._tensors]
+        return kinds, [each.stride() for each in self._strided]
 
     def _listed(self, table_of: Callable[[nn.Module], Any]) -> dict[str, Tensor]:
         """As `named_parameters` lists them: a tied tensor under its first name."""
@@ -135,14 +138,6 @@ class Scope:
                 if tensor is not None and id(tensor) not in found:
                     found[id(tensor)] = f"{name}.{key}" if name else key, tensor
         return dict(found.values())
-
-
-def values_in(tables: Sequence[Any]) -> list[Any]:
-    return list(itertools.chain.from_iterable([each.values() for each in tables]))
-
-
-def are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _may_train(value: Any) -> bool:

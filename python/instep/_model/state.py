@@ -5,14 +5,14 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from instep import _core
 from instep._model.original import is_identical
-from instep._model.scope import are_same, values_in
 from instep._torch import fsdp, objects
 
 Key = tuple[str, str]
@@ -32,25 +32,49 @@ def name_of(key: Key) -> str:
     return ".".join(filter(None, key))
 
 
-class Pack(NamedTuple):
+class Pack:
     """Tensors of one rule, type and device, which are copied as one."""
 
-    rule: str | None
-    keys: list[Key]
-    tensors: list[Tensor]
-    forms: list[Tensor]
-    """Without values."""
+    def __init__(self, rule: str | None, tensors: Mapping[Key, Tensor]) -> None:
+        self.rule, self.keys, self.tensors = rule, list(tensors), list(tensors.values())
+        self.dtype, self.device = self.tensors[0].dtype, self.tensors[0].device
+        self._shapes = [each.shape for each in self.tensors]
+        self._forms = [torch.empty(()).expand(shape) for shape in self._shapes]
+        self._sizes = [each.nbytes for each in self.tensors]
+        self.length = sum(self._sizes) // self.dtype.itemsize
+        self._is_on_cpu = self.device.type == "cpu" and not self.dtype.is_complex
 
     def has_its_shapes(self) -> bool:
-        return [each.shape for each in self.tensors] == [each.shape for each in self.forms]
+        return [each.shape for each in self.tensors] == self._shapes
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        return objects.unflattened(flat, self._forms)
+
+    def read(self) -> Tensor:
+        if (addresses := self._addresses()) is None:
+            return objects.flattened(self.tensors)
+        flat = torch.empty(self.length, dtype=self.dtype, device=self.device)
+        _core.gather_pieces(addresses, self._sizes, flat)
+        return flat
 
     def write(self, flat: Tensor) -> None:
-        values = objects.unflattened(flat, self.forms)
+        """Leaves the versions, as BatchNorm does: a graph that has saved one stays usable."""
         if not self.has_its_shapes():
-            for tensor, value in zip(self.tensors, values, strict=True):
-                tensor.data = tensor.data if tensor.shape == value.shape else value.clone()
-        # Through .data, as BatchNorm writes them: a graph that has saved one stays usable.
-        objects.copy_each([each.data for each in self.tensors], values)
+            for tensor, value in zip(self.tensors, self.views(flat), strict=True):
+                if tensor.shape != value.shape:
+                    tensor.data = value.to(self.dtype, copy=True)
+        if (addresses := self._addresses()) is None:
+            objects.copy_each([each.data for each in self.tensors], self.views(flat))
+        else:
+            _core.scatter_pieces(addresses, self._sizes, flat.to(self.dtype))
+
+    def _addresses(self) -> list[int] | None:
+        """If the core can copy them, which takes a tenth of torch's time."""
+        if self._is_on_cpu and self._sizes == [
+            each.nbytes for each in self.tensors if each.is_cpu and each.is_contiguous()
+        ]:
+            return list(map(Tensor.data_ptr, self.tensors))
+        return None
 
 
 class Contents:
@@ -70,11 +94,14 @@ class Contents:
         self.modules = {key: each for key, each in modules.items() if not isinstance(each, metric)}
         self.tables = {name: _tables_of(each) for name, each in self.modules.items()}
         self.all_tables = list(itertools.chain.from_iterable(self.tables.values()))
+        self.numbers = {name: 3 * at for at, name in enumerate(self.tables)}
+        """Of each module's first table among all."""
+        self.names = list(self.tables)
         self.large: dict[Key, Tensor] = {}
         self.plain: list[Key] = []
         """The tensors without a rule that are no buffers."""
         self._ruled_plain: dict[Key, Tensor] = {}
-        packs: dict[tuple[Any, ...], Pack] = {}
+        packs: dict[tuple[Any, ...], dict[Key, Tensor]] = {}
         for name, (buffers, _, attributes) in self.tables.items():
             for attribute, tensor in (*buffers.items(), *attributes.items()):
                 if not isinstance(tensor, Tensor) or not _is_writable(tensor):
@@ -86,18 +113,15 @@ class Contents:
                 elif not (rule or copies_all) and tensor.numel() > _LARGE:
                     self.large[key] = tensor
                 else:
-                    kind = rule, tensor.dtype, tensor.device
-                    pack = packs.setdefault(kind, Pack(rule, [], [], []))
-                    pack.keys.append(key)
-                    pack.tensors.append(tensor)
-                    pack.forms.append(torch.empty(()).expand(tensor.shape))
+                    packs.setdefault((rule, tensor.dtype, tensor.device), {})[key] = tensor
                     if attribute not in buffers:
                         self._ruled_plain[key] = tensor
-        self.packs = list(packs.values())
+        self.packs = [Pack(rule, tensors) for (rule, *_), tensors in packs.items()]
 
     def is_current(self) -> bool:
         """Beyond what the scope looks at."""
-        return all(self.now(key) is tensor for key, tensor in self._ruled_plain.items())
+        is_same = all(self.now(key) is tensor for key, tensor in self._ruled_plain.items())
+        return is_same and all(map(Pack.has_its_shapes, self.packs))
 
     def now(self, key: Key) -> Any:
         return _look_up(self.tables[key[0]], key[1])
@@ -118,14 +142,12 @@ class State:
     @torch.no_grad()
     def __init__(self, contents: Contents) -> None:
         self.contents = contents
-        self.starts = [objects.flattened(pack.tensors) for pack in contents.packs]
-        self._saved = [
-            x.copy() if type(x) is dict else dict(x.items()) for x in contents.all_tables
-        ]
-        self._objects = values_in(self._saved)
+        self.starts = list(map(Pack.read, contents.packs))
+        self._tables = _core.Tables(contents.all_tables)
+        self._saved: dict[str, list[dict[str, Any]]] = {}
 
     def before(self, key: Key) -> Any:
-        return _look_up(self._saved_of[key[0]], key[1])
+        return _look_up(self._saved_of(key[0]), key[1])
 
     @functools.cached_property
     def values(self) -> dict[Key, Tensor]:
@@ -133,21 +155,20 @@ class State:
         return {
             key: value
             for pack, start in zip(self.contents.packs, self.starts, strict=True)
-            for key, value in zip(pack.keys, objects.unflattened(start, pack.forms), strict=True)
+            for key, value in zip(pack.keys, pack.views(start), strict=True)
         }
 
     def replaced(self) -> dict[Key, Any]:
         """The attributes that are other objects now, with these."""
-        if are_same(values_in(self.contents.all_tables), self._objects):
-            return {}
         found: dict[Key, Any] = {}
-        for name, tables in self.contents.tables.items():
-            for table, saved in zip(tables, self._saved_of[name], strict=True):
-                if not are_same(list(table.values()), list(saved.values())):
-                    present = dict(table.items())
-                    for attribute in {**saved, **present}:
-                        if present.get(attribute, ABSENT) is not saved.get(attribute, ABSENT):
-                            found[name, attribute] = _look_up(tables, attribute)
+        changed = (self.contents.names[number // 3] for number in self._tables.changed())
+        for name in dict.fromkeys((*changed, *self._saved)):
+            tables = self.contents.tables[name]
+            for table, saved in zip(tables, self._saved_of(name), strict=True):
+                present = dict(table.items())
+                for attribute in {**saved, **present}:
+                    if present.get(attribute, ABSENT) is not saved.get(attribute, ABSENT):
+                        found[name, attribute] = _look_up(tables, attribute)
         return found
 
     @torch.no_grad()
@@ -157,19 +178,18 @@ class State:
             key
             for pack, start in zip(self.contents.packs, self.starts, strict=True)
             if with_ruled or not pack.rule
-            if not (pack.has_its_shapes() and is_identical(objects.flattened(pack.tensors), start))
+            if not (pack.has_its_shapes() and is_identical(pack.read(), start))
             for key, tensor in zip(pack.keys, pack.tensors, strict=True)
             if not is_identical(tensor, self.values[key])
         ]
 
     def keep(self, key: Key) -> None:
         """What is there now counts as what was there."""
-        _copy_entry(self.contents.tables[key[0]], self._saved_of[key[0]], key[1])
-        self._objects = values_in(self._saved)
+        _copy_entry(self.contents.tables[key[0]], self._saved_of(key[0]), key[1])
 
     def put_back(self, replaced: Iterable[Key]) -> None:
         for name, attribute in replaced:
-            _copy_entry(self._saved_of[name], self.contents.tables[name], attribute)
+            _copy_entry(self._saved_of(name), self.contents.tables[name], attribute)
 
     @torch.no_grad()
     def write_back(self, *, only_ruled: bool = False) -> None:
@@ -181,9 +201,11 @@ class State:
         self.put_back(self.replaced())
         self.write_back()
 
-    @functools.cached_property
-    def _saved_of(self) -> dict[str, list[dict[str, Any]]]:
-        return {name: self._saved[3 * n : 3 * n + 3] for n, name in enumerate(self.contents.tables)}
+    def _saved_of(self, name: str) -> list[dict[str, Any]]:
+        if name not in self._saved:
+            first = self.contents.numbers[name]
+            self._saved[name] = list(map(self._tables.before, range(first, first + 3)))
+        return self._saved[name]
 
 
 def _tables_of(module: nn.Module) -> tuple[Any, Any, Any]:

@@ -175,9 +175,10 @@ class PairwiseSum:
             self._forecast.has_repeats = True
         fresh: tuple[list[Tensor], list[Tensor]] = [], []
         again: tuple[list[Tensor], list[Tensor]] = [], []
+        stack_of, filled, results = self._stack_of, self._filled, self._results
         for at, value in found.items():
-            stack = self._stack_of[at]
-            if stack in self._results:
+            stack = stack_of[at]
+            if results and stack in results:
                 raise ValueError(
                     "a gradient came in two parts, after the first had been sent. Pass "
                     "use_reentrant=False to checkpoint, or repeat this step"
@@ -187,11 +188,12 @@ class PairwiseSum:
                     _add_sparse(self._sparse, {at: value.to(wide(value.dtype), copy=True)})
                     continue
                 value = value.to_dense()
-            stack.open = stack.open or stack.take()
-            targets, sources = again if at in self._filled else fresh
+            if stack.open is None:
+                stack.open = stack.take()
+            targets, sources = again if at in filled else fresh
             targets.append(stack.open.views[at])
             sources.append(value)
-            self._filled.add(at)
+            filled.add(at)
         objects.copy_each(*fresh)
         objects.add_each(*again)
         self._fired.update(found)
