@@ -8,7 +8,7 @@ scan: One MRI head of 181 x 217 x 181 voxels from Debian's mricron-data, shared 
 root: The root's CPU time on 4 ranks and on 1, for a model that returns the same 14 classes for each
     window of 96 voxels a side.
 memory: How much a process grows while it turns such a model's 117 classes into labels.
-cohort: 8 copies of the head, each read, resampled to 1.5 mm, predicted, inverted and written: by
+cohort: 8 copies of the head, each read, resampled to 2 mm, predicted, inverted and written: by
     prepare on 2 ranks, and by MONAI in one process.
 """
 
@@ -169,7 +169,7 @@ def memory(_: argparse.Namespace) -> None:
 
 
 def segment(path: Path, model: UNet, predict: Callable, out: Path) -> list[int]:
-    spacing = transforms.Spacing(1.5)
+    spacing = transforms.Spacing(2)
     loaded = transforms.LoadImage(ensure_channel_first=True)(path)
     scores = predict(model, spacing(transforms.ScaleIntensity()(loaded)), 64, mode="gaussian")
     mask = labels_of(spacing.inverse(scores).as_tensor())[0].numpy()
@@ -189,10 +189,18 @@ def cohort_on_each_rank(paths: list[Path], folder: Path, turns: int) -> str:
         for path in paths if instep.rank() == 0 else ():
             segment(path, model, by_monai, folder / "MONAI")
 
-    mine, monai = timing.interleaved({"ours": ours, "MONAI": theirs}, turns).values()
+    def note_cpu_time(name: str, _: object) -> None:
+        busy[name].append(instep.combine(time.process_time() - starts[-1], op="max"))
+
+    busy, starts, ways = {"ours": [], "MONAI": []}, [], {"ours": ours, "MONAI": theirs}
+    mine, monai = timing.interleaved(
+        ways, turns, before=lambda: starts.append(time.process_time()), verify=note_cpu_time
+    ).values()
+    by_cpu = statistics.median(busy["MONAI"][1:]) / statistics.median(busy["ours"][1:])
     return (
         f"{len(paths)} scans from files to files: {timing.duration(mine)} on 2 ranks, "
-        f"MONAI {timing.duration(monai)}; {monai / mine:.2f} times as fast"
+        f"MONAI {timing.duration(monai)}; {monai / mine:.2f} times as fast, "
+        f"and {by_cpu:.2f} by the CPU time of the busiest process"
     )
 
 

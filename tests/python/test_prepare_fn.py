@@ -88,6 +88,7 @@ NEIGHBOUR = "def used():\n    return 'old'\n\ndef other():\n    return 'idle'\n"
 EDITS = {
     "SPACING": ("1.5, 1", "2.0, 1"),
     "CONFIG['clip']": ("[0, 9]", "[0, 8]"),
+    "pid": ("os.getpid()", "17"),
     "NAMES": ('"lung"', '"heart"'),
     "args.size": ("size=4", "size=5"),
     "table": ("arange(5)", "arange(6)"),
@@ -118,7 +119,6 @@ HARMLESS = [
     ("epochs=2", "epochs=3"),
     ("gpu=0", "gpu=3"),
     ('"cuda", 0', '"cuda", 1'),
-    ("os.getpid()", "1"),
     ("workers: int = 8", "workers: int = 2"),
     ("return 1", "return 2"),
     ("x + 20", "x + 21"),
@@ -154,7 +154,9 @@ def test_a_real_edit_is_named_and_a_harmless_one_changes_nothing(edited):
     for name, edit in EDITS.items():
         after = fingerprint_of(edited(*edit).fn)
         assert after.digest != before.digest, name
-        assert next(x for x in after.parts if after.parts[x] != before.parts[x]).startswith(name)
+        assert next(x for x in after.parts if after.parts[x] != before.parts.get(x)).startswith(
+            name
+        )
     for edit in HARMLESS:
         assert fingerprint_of(edited(*edit).fn) == before, edit
 

@@ -271,14 +271,22 @@ def test_a_slow_rank_takes_fewer_batches(hosts):
     assert fast + slow == 130 and fast > slow
 
 
-def test_collectives_in_fn_or_in_the_loop_are_refused():
+@pytest.mark.parametrize("backend", ["instep", "gloo"])
+def test_collectives_in_fn_or_in_the_loop_are_refused(backend):
     def job():
-        with pytest.raises(ValueError, match=r"fn makes a collective call at .*test_windows"):
+        with pytest.raises((ValueError, instep.RemoteError), match=r"fn makes a .*test_windows"):
             outputs(lambda x: dist.all_reduce(x) or x, [torch.ones(1, 2)], size=1)
-        for _ in instep.predict_windows(abs, torch.ones(500, 1, 2), size=1):
-            dist.all_reduce(torch.ones(1))
+        for results in (
+            lambda: instep.predict_windows(abs, torch.ones(500, 1, 2), size=1),
+            lambda: instep.assemble([(0, instep.rank(), torch.ones(1))], sizes=[2]),
+        ):
+            for _ in results():
+                with pytest.raises(ValueError, match=r"the loop over .* after the loop"):
+                    dist.all_reduce(torch.ones(1))
+                break
+        return instep.combine(1)
 
-    expect(launch(job, 2), instep.MismatchError, None, "predict_windows(")
+    assert run(job, 2, backend=backend) == [2, 2]
 
 
 @pytest.mark.parametrize("lagging", [0, 1])

@@ -17,14 +17,16 @@ _ROOTS = tuple(f"{each}/" for each in (sysconfig.get_path("stdlib"), Path(__file
 # Their objects belong to the process. prepare() seeds the random generators.
 _OF_THE_PROCESS = re.compile(
     r"_?(io|thread|threading|queue|socket|random|asyncio|concurrent|multiprocessing|subprocess"
-    r"|logging|tempfile|weakref|contextvars|os|tqdm|rich|loguru|wandb|mlflow|accelerate|instep"
-    r"|numpy\.random|torch\.(distributed|cuda|optim|utils\.tensorboard)|unittest\.mock)(\.|$)"
+    r"|itertools|logging|tempfile|weakref|contextvars|os|tqdm|rich|loguru|wandb|mlflow|accelerate"
+    r"|instep|numpy\.random|torch\.(distributed|cuda|optim|utils\.tensorboard)|unittest\.mock)(\.|$)"
     r"|torch\.(_C\.)?(Generator|device|Stream|_distributed_c10d\.\w+)$"
     r"|.*\.(Trainer|Fabric)$"
 )
 _DEVICE = re.compile(r"(cpu|cuda|xpu|mps)(:\d+)?")
 _HUB_FOLDER = re.compile(r"^/.*/(?=models--)")
-_GPU_NUMBER = re.compile(r"(\w*_)?(gpu|device|cuda)(_?(id|index|idx))?", re.IGNORECASE)
+_GPU_NUMBER = re.compile(
+    r"_?(gpu|cuda|((gpu|cuda|torch)_)?device)(_?(id|index|idx))?", re.IGNORECASE
+)
 _RUNNING = ("__call__", "forward", "randomize")
 # By library: where an object was loaded from, and what using it leaves behind.
 _NO_SETTING = {
@@ -96,8 +98,10 @@ def names_the_process(name: Any, value: Any) -> bool:
     distributed = sys.modules["torch.distributed"]
     is_job = distributed.is_initialized()
     match re.split("_", name.lower())[-2:]:
-        case ["local", "rank"] | ["world", "size"] | [*_, "pid"]:
+        case ["local", "rank"] | ["world", "size"]:
             return True
+        case [*_, "pid"]:  # A patient has one too.
+            return bool(value == os.getpid())
         case [*_, "host" | "hostname"]:
             return bool(value == socket.gethostname())
         case [*_, "rank"]:  # A matrix has one too.

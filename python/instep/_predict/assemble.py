@@ -9,7 +9,7 @@ from torch import Tensor
 from instep._comm.progress import Progress
 from instep._job.lookup import Group, communicator_of
 from instep._predict.pieces import Label, checked_piece
-from instep._predict.stream import Collector, Sender, Stream
+from instep._predict.stream import Collector, Sender, Stream, loop_body
 from instep._predict.volumes import Volumes, checked_sizes
 from instep._support.errors import Error
 
@@ -99,18 +99,21 @@ class _Root(Collector):
             for rank in list(self._waiting):
                 while self._take_from(rank):
                     idle_turns = 0
-                    while volumes.whole:
-                        yield volumes.whole.pop()
+                    yield from self._whole()
             if self._own is not None and not self._stopping and self._take_own(self._own):
                 idle_turns = 0
-                while volumes.whole:
-                    yield volumes.whole.pop()
+                yield from self._whole()
             bar.advance(volumes.taken - shown)
             shown = volumes.taken
         if not self._stopping:
             with self._noting_failure():
                 volumes.require_no_gaps()
                 volumes.allocate_the_rest()
+
+    def _whole(self) -> Iterator[tuple[Any, Tensor]]:
+        while self._volumes.whole:
+            with loop_body(self._comm, _NAME):
+                yield self._volumes.whole.pop()
 
     def _take_from(self, rank: int) -> bool:
         """Whether anything has changed."""

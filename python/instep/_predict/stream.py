@@ -12,6 +12,7 @@ from torch import Tensor
 from instep import _core
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
+from instep._job.callbacks import without_collectives
 from instep._ops.row_plan import staged
 from instep._support.errors import Error, PeerLostError
 
@@ -39,6 +40,15 @@ def conclude(comm: Communicator, name: str, failure: Exception | None) -> None:
     if unfit.flag:
         found = comm.all_gather(name, own)
         raise ValueError(min(each for listed in found for each in listed)[1])
+
+
+def loop_body(comm: Communicator, name: str) -> contextlib.AbstractContextManager[None]:
+    """Around a yield on the root. The other ranks are still in the call, and would never come."""
+    if comm.size == 1:
+        return contextlib.nullcontext()
+    return without_collectives(
+        f"the loop over {name}()", "Only the root runs its body, so make the call after the loop."
+    )
 
 
 class Stream:

@@ -1,6 +1,6 @@
 """Blends windows tile by tile, so that ranks can split the work and hold few scores.
 
-A volume's tiles follow from its shape alone, and each gets its windows in their order. So neither
+A volume's tiles follow from the shapes alone, and each gets its windows in their order. So neither
 a sum nor what `post` is given depends on the number of ranks.
 """
 
@@ -19,6 +19,7 @@ from instep._predict.window_batches import Plan
 Box = tuple[slice, ...]
 
 _PIECE_VOXELS = 1 << 16  # Few enough for the cache, and enough to hide the cost of a call.
+_MOST_IN_A_ROW = 1 << 26  # Scores, beyond which memory matters more than speed.
 _SIGMA_OVER_SIZE = 0.125
 _LEAST_WEIGHT = 1e-3
 
@@ -72,7 +73,8 @@ class Tiling:
             if (thickest := max(outer, key=lambda axis: axis.thickness)).thickness == 1:
                 break
             thickest.thickness = -(thickest.thickness // -2)
-        if plan.swept != len(outer):
+        row_of_windows = head.channels * math.prod(head.size[:-1]) * last.length
+        if plan.swept != len(outer) and row_of_windows <= _MOST_IN_A_ROW:
             last.thickness = last.length  # Long rows are the fastest.
         self.space = [axis.length for axis in self._axes]
         self.count = math.prod(-(axis.length // -axis.thickness) for axis in self._axes)

@@ -13,7 +13,7 @@ from instep._loading.same_data import SameData
 from instep._predict import heads
 from instep._predict.canvas import Canvas, Post
 from instep._predict.replica import Replica, drawn_seed
-from instep._predict.stream import conclude
+from instep._predict.stream import conclude, loop_body
 from instep._predict.window_batches import WindowBatches, one_or_each
 from instep._predict.window_run import NAME, PARTS, WindowRun
 from instep._support import checks, rng
@@ -138,7 +138,8 @@ def _results(run: WindowRun) -> Iterator[tuple[int, Any]]:
                     while not (run.whole or run.has_ended):
                         run.turn()
                 while run.whole:
-                    yield run.whole.popleft()  # Keeps no reference, so the program can free it.
+                    with loop_body(run.comm, NAME):
+                        yield run.whole.popleft()  # Keeps no reference, so that it can be freed.
         except GeneratorExit:
             # Only the root has a loop body that can break, so it takes the others along.
             # Nobody could catch an error here; the group's next call reports a lost rank.
