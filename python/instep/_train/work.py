@@ -154,6 +154,7 @@ class Work:
                 each.announce(False)
             total.advance(each.ends_chain)
         if first := self._log:
+            self.require_no_other_change()  # Which names its cause.
             self._log, self.is_repeating = Log(), True
             with self._dropping():
                 for each in reversed(self.share.micro_batches):
