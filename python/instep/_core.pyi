@@ -121,6 +121,8 @@ class Membership:
 # From bindings/python/rows.cpp.
 class RowPlan:
     count: int
+    counts: list[int]
+    is_by_id: bool
     def __init__(
         self,
         group: Group,
@@ -132,6 +134,7 @@ class RowPlan:
         /,
     ) -> None: ...
     def own_places(self, places: Tensor, /) -> None: ...
+    def sources(self, numbers: Tensor, /) -> None: ...
     def gather(self, own: Tensor, whole: Tensor, width: int, /) -> None: ...
     def pass_back(self, whole: Tensor, own: Tensor, width: int, /) -> None: ...
 
