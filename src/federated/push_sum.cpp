@@ -155,17 +155,20 @@ double PushSum::pace() const {
   const std::size_t size = quotas_.size();
   // A rank in finish() passes no news on, so that of the others may have stopped coming.
   const bool is_cut = size - 1 - active_.size() >= edges_.size();
-  double slowest = counted_[rank_];
+  const double own = counted_[rank_];
+  double slowest = own;
+  double room = 1;
   for (std::size_t rank = 0; rank < size; ++rank) {
     if (is_active(static_cast<int>(rank))) {
       if (!is_cut) slowest = std::min(slowest, counted_[rank]);
-    } else if (counted_[rank] > 0) {  // A pass over more samples takes more steps.
-      slowest = std::min(slowest, counted_[rank] * std::max(1.0, quotas_[rank_] / quotas_[rank]));
+    } else if (counted_[rank] > 0) {  // It is done. A pass over more samples takes more steps.
+      const double due = counted_[rank] * std::max(1.0, quotas_[rank_] / quotas_[rank]);
+      room = std::min(room, due + 1 - own);
     }
   }
   const auto delay = static_cast<double>(edges_.size() == 1 ? size : 2 * edges_.size());
   const double free = free_steps + delay + (free_part * slowest);
-  return std::clamp(2 - ((counted_[rank_] - slowest) / free), 0.0, 1.0);
+  return std::max(0.0, std::min(room, 2 - ((own - slowest) / free)));
 }
 
 /// A receive that is already posted lets a large share arrive while this rank trains.

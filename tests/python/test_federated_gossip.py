@@ -167,3 +167,17 @@ def test_a_rank_that_is_done_holds_back_none_with_more_samples(samples, steps):
         return reached
 
     assert run(job, 2)[1] > 150
+
+
+def test_a_rank_that_goes_on_alone_does_not_outweigh_one_that_is_done():
+    def job():
+        rank, model = instep.rank(), Numbers(0.5)
+        gossip = federated.Gossip(model)
+        for step in range(400 if rank else 20):
+            model.w.data += (rank - model.w.data) / 10
+            gossip.step()
+            instep.barrier() if step < 20 else time.sleep(0.5 * (step == 20))
+        gossip.finish()
+        return model.value
+
+    assert run(job, 2) == pytest.approx([0.5] * 2, abs=0.1)

@@ -13,7 +13,11 @@ from instep.federated._frozen import bytes_of
 
 _VERSION = 1
 _TEXT = limits.Limit("a site's message without its tensors", 64 * limits.MIB)
-_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+_DTYPES = {  # Without the quantised ones, which are more than their bytes.
+    str(each): each
+    for each in vars(torch).values()
+    if isinstance(each, torch.dtype) and not str(each).startswith("torch.q")
+}
 
 
 class Packed(NamedTuple):
