@@ -64,7 +64,7 @@ void LatestMean::replace(std::int64_t client, const Weighted& entry) {
     if (gone == come || (std::isinf(come) && come == sum.high)) continue;  // As in a mask.
     sum.add(come);
     sum.add(-gone);
-    sum.peak = std::max(sum.peak, std::max(std::abs(gone), std::abs(come)));
+    sum.peak = std::max({sum.peak, std::abs(gone), std::abs(come)});
     sums[index] = sum.peak <= most_shrinkage * std::abs(sum.high) ? sum : sum_anew(index);
   }
 }
