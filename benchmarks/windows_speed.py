@@ -6,14 +6,16 @@ scan: One MRI head of 181 x 217 x 181 voxels from Debian's mricron-data, shared 
     with a U-Net of 8, 16 and 32 channels. The model's own time moves by a tenth between runs, so
     the time outside it is printed too.
 root: The root's CPU time on 4 ranks and on 1, for a model that returns the same 14 classes for each
-    window of 96 voxels a side.
+    window of 96 voxels a side. Without `post` the root must touch 774 MB of new memory either way,
+    which takes a virtual machine's kernel anything from 0.05 to 2 seconds.
 memory: How much a process grows while it turns such a model's 117 classes into labels.
 cohort: 8 copies of the head, each read, resampled to 2 mm, predicted, inverted and written: by
-    prepare on 2 ranks, and by MONAI in one process.
+    prepare on 2 ranks, and by MONAI in one process. On a busy machine, go by the CPU time.
 """
 
 import argparse
 import functools
+import os
 import shutil
 import statistics
 import tempfile
@@ -118,16 +120,17 @@ def free_model(classes: int) -> Callable[[Tensor], Tensor]:
     return lambda _: scores
 
 
-def cpu_times(predict: Callable, turns: int) -> dict[str, float]:
+def cpu_times(predict: Callable, turns: int) -> dict[str, np.ndarray]:
+    """In all, and outside the kernel."""
     model, volume, found = free_model(14), torch.zeros(1, 240, 240, 240), {}
     for overlap in (0.25, 0.5):
         for name, post in (("scores", None), ("labels", labels_of)):
             times = []
             for _ in range(turns):
-                start = time.process_time()
+                start = np.array([time.process_time(), os.times().user])
                 predict(model, volume, WINDOW, overlap=overlap, mode="gaussian", post=post)
-                times.append(time.process_time() - start)
-            found[f"overlap {overlap}, {name}"] = statistics.median(times)
+                times.append([time.process_time(), os.times().user] - start)
+            found[f"overlap {overlap}, {name}"] = np.median(times, 0)
     return found
 
 
@@ -135,10 +138,11 @@ def root(args: argparse.Namespace) -> None:
     one, four = (instep.spawn(cpu_times, ranks, by_instep, args.turns)[0] for ranks in (1, 4))
     monai = cpu_times(by_monai, 1)
     for name in one:
+        ratio, own = four[name] / one[name]
+        shared, alone, theirs = (timing.duration(each[name][0]) for each in (four, one, monai))
         print(
-            f"the root's CPU time, {name}: {timing.duration(four[name])} on 4 ranks, "
-            f"{timing.duration(one[name])} on 1, or {four[name] / one[name]:.2f}; "
-            f"MONAI {timing.duration(monai[name])}"
+            f"the root's CPU time, {name}: {shared} on 4 ranks, {alone} on 1, or {ratio:.2f}; "
+            f"{own:.2f} outside the kernel; MONAI {theirs}"
         )
 
 
