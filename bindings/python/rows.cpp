@@ -54,8 +54,10 @@ void bind_rows(py::module_& module) {
   py::class_<RowPlan>(module, "RowPlan")
       .def(py::init(&plan_rows))
       .def_property_readonly("count", &RowPlan::count)
-      .def("own_places",
-           [](const RowPlan& plan, py::handle to) { plan.own_places(View(to).as<std::int64_t>()); })
+      .def_property_readonly("counts", &RowPlan::counts)
+      .def_property_readonly("is_by_id", &RowPlan::is_by_id)
+      .def("sources",
+           [](const RowPlan& plan, py::handle to) { plan.sources(View(to).as<std::int64_t>()); })
       .def("gather", move_rows<&RowPlan::gather>)
       .def("pass_back", move_rows<&RowPlan::pass_back>);
   module.def("top_k", select_top);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
 #include "coordination/values.hpp"
 #include "diagnosis/words.hpp"
@@ -107,13 +106,17 @@ std::string RowPlan::order_by(std::span<const std::int64_t> ids,
   return receives() ? problem : told.at(0);
 }
 
-void RowPlan::own_places(std::span<std::int64_t> places) const {
-  const auto [first, count] = own_share();
-  if (!receives() || places.size() != count) throw std::logic_error("these places are not known");
-  if (by_id_) {
-    std::ranges::copy(places_.span().subspan(first, count), places.begin());
-  } else {
-    std::iota(places.begin(), places.end(), static_cast<std::int64_t>(first));
+std::vector<std::size_t> RowPlan::counts() const {
+  std::vector<std::size_t> counts(shares_.size());
+  std::ranges::transform(shares_, counts.begin(), &Slice::count);
+  return counts;
+}
+
+void RowPlan::sources(std::span<std::int64_t> numbers) const {
+  if (!by_id_ || numbers.size() != count_) throw std::logic_error("these sources are not known");
+  for (std::int64_t number = 0; const std::int64_t place : places_.span()) {
+    if (place != dropped) numbers[static_cast<std::size_t>(place)] = number;
+    ++number;
   }
 }
 

@@ -31,8 +31,11 @@ class RowPlan {
   /// The rows of the whole; 0 on a rank that does not receive it.
   [[nodiscard]] std::size_t count() const { return count_; }
 
-  /// Local, on a rank that receives: the place of each of its own rows, or `dropped`.
-  void own_places(std::span<std::int64_t> places) const;
+  /// These three are local, for rows that travel by other means. counts() is by rank.
+  [[nodiscard]] std::vector<std::size_t> counts() const;
+  [[nodiscard]] bool is_by_id() const { return by_id_; }
+  /// On a rank that receives by id: for each row of the whole, its number among all in rank order.
+  void sources(std::span<std::int64_t> numbers) const;
 
   /// A row has `width` elements. The memory used on the way does not grow with the rows.
   void gather(ConstBuffer own, Buffer whole, std::size_t width);

@@ -1,8 +1,9 @@
 """A group's ranks as the workflows see them: shared failure, agreed arguments, moving values."""
 
+import contextlib
 import pickle
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -93,8 +94,23 @@ class Communicator:
         group = self.torch_group
         return group if group is not None and c10d.has_device_backend(group, device) else None
 
+    @contextlib.contextmanager
+    def on_device(self, name: str, device: torch.device) -> Iterator[dist.ProcessGroup | None]:
+        """For calls of `device_group`, which have finished after the block. An agreement must come
+        before, with all their memory, and another after, so that no rank leaves early."""
+        try:
+            yield self.device_group(device)
+        except BaseException as error:  # The others are inside the backend by now.
+            self.abandon(f"failed in {name}(): {error!r}")
+            if (group := self.torch_group) is not None:
+                c10d.abort_device_backends(group)
+            raise
+        self.await_device(name, device)
+
     def await_device(self, name: str, device: torch.device) -> None:
         """After calls of `device_group`, which would wait for ever for a rank that has died."""
+        if device == c10d.CPU:
+            return
         event = torch.accelerator.current_stream(device).record_event()
         try:
             self.core.watch(event.synchronize, f"{name}()")

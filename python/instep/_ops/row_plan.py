@@ -11,6 +11,7 @@ from torch import Tensor
 from instep import _core
 from instep._comm.communicator import Agreement, Communicator
 from instep._comm.mismatch import require_alike
+from instep._ops.device_rows import DeviceRows
 from instep._support import checks
 
 
@@ -144,23 +145,29 @@ class RowPlan(CommonType):
         self._count = 0 if given.rows is None else len(given.rows)
         self._width = math.prod(self.row_type.shape)
         self._core = _core.RowPlan(comm.core, self._count, given.ids, root, expect, f"{name}()")
+        self._on_device: DeviceRows | None = None
+        if not self.all_on_cpu and self.has_rows and self._width:
+            with self.agree() as by_cpu:
+                by_cpu.flag = comm.device_group(self.device) is None
+                like = self.empty(0).to(self.device)
+            if not by_cpu.flag:
+                self._on_device = DeviceRows(comm, name, self._core, root, like)
 
     def agree(self) -> Agreement:
         return self._comm.agree(self._name)
 
     def gather(self, own: Tensor | None) -> Tensor:
         """The whole, from this rank's rows or others like them. Off the root it has no rows."""
-        return self._move(self._core.gather, own if self._count else None, self._core.count)
+        own = own if self._count else None
+        if self._on_device is not None:
+            return self._on_device.gather(own)
+        return self._move(self._core.gather, own, self._core.count)
 
     def send_back(self, whole: Tensor | None) -> Tensor:
         """For each of this rank's rows, the sum of the receivers' gradients; 0 if dropped."""
+        if self._on_device is not None:
+            return self._on_device.send_back(whole)
         return self._move(self._core.pass_back, whole, self._count)
-
-    def own_places(self) -> Tensor:
-        """Local, on a receiver: where this rank's rows are in the whole; -1 if dropped."""
-        places = torch.empty(self._count, dtype=torch.int64, device="cpu")
-        self._core.own_places(places)
-        return places
 
     def _move(
         self, move: Callable[[Tensor, Tensor, int], None], rows: Tensor | None, count: int

@@ -3,7 +3,6 @@
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from instep._comm.mismatch import rank_list
@@ -44,8 +43,9 @@ def gather_rows(
         - A rank that passed None gets the result on its current device of the others' kind. An
           empty tensor's dtype and shape count only if all are empty; if all pass None, the result
           is `torch.empty(0)`.
-        - Rows on a GPU travel through CPU memory. Sparse, nested and quantized tensors are refused;
-          `gather` moves any value.
+        - Rows on a GPU travel by NCCL if the group has it, and a receiver then holds them twice
+          while it orders them. Sparse, nested and quantized tensors are refused; `gather` moves
+          any value.
         - A receiver holds the result once, and 8 bytes a row. While it orders the ids, `expect`
           takes 8 more, and so does each level of splitting sparse ids, usually one.
     """
@@ -91,7 +91,7 @@ def all_gather_rows(
     Notes:
         - A rank without rows passes its model's output sliced `[:0]`, and calls `backward()` too. A
           dropped repeat gets a gradient of zero. Second derivatives work.
-        - The notes of `gather_rows` apply. Only the backward pass uses NCCL.
+        - The notes of `gather_rows` apply.
     """
     comm, name = communicator_of(group), "all_gather_rows"
     with comm.agree(name) as call:
@@ -101,58 +101,39 @@ def all_gather_rows(
     plan = RowPlan(comm, name, given, None, call.terms["expect"])
     if not call.flag:
         return plan.gather(given.rows)
-    nccl = comm.device_group(plan.device)
-    own = (_needs_gradient(given), nccl is not None)
-    needs, has_nccl = zip(*comm.all_gather(name, own), strict=True)
+    needs = comm.all_gather(name, _needs_gradient(given))
     if detached := [rank for rank in range(comm.size) if not needs[rank]]:
         raise ValueError(
             f"{name}() got rows that require grad, but None or rows that do not from "
             f"{rank_list(detached)}. Every rank takes part in backward(), so one without rows "
             "passes its model's output sliced [:0]"
         )
-    gathering = _Transposable(plan, nccl if all(has_nccl) else None)
-    return cast(Tensor, _Gather.apply(given.rows, gathering))
+    return cast(Tensor, _Gather.apply(given.rows, plan))
 
 
 def _needs_gradient(given: OwnRows) -> bool:
     return given.rows is not None and given.rows.requires_grad and torch.is_grad_enabled()
 
 
-class _Transposable:
-    """Gathering as a linear map. It and its transpose are each other's derivative."""
-
-    def __init__(self, plan: RowPlan, nccl: dist.ProcessGroup | None) -> None:
-        self.plan, self._nccl = plan, nccl
-
-    def transposed(self, whole: Tensor) -> Tensor:
-        if self._nccl is None:
-            return self.plan.send_back(whole)
-        with self.plan.agree():
-            # The last row stays zero, and is the one that a dropped row's place of -1 picks.
-            padded = whole.new_zeros(len(whole) + 1, *whole.shape[1:])
-            padded[:-1] = whole
-        dist.all_reduce(padded, group=self._nccl)
-        with self.plan.agree():
-            return padded[self.plan.own_places().to(whole.device)]
-
-
 class _Gather(torch.autograd.Function):
+    """A linear map. It and its transpose are each other's derivative."""
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, gathering: _Transposable) -> Tensor:
-        ctx.gathering, ctx.shape = gathering, rows.shape
-        return gathering.plan.gather(rows)
+    def forward(ctx: Any, rows: Tensor, plan: RowPlan) -> Tensor:
+        ctx.plan, ctx.shape = plan, rows.shape
+        return plan.gather(rows)
 
     @staticmethod
     def backward(ctx: Any, whole: Tensor) -> tuple[Tensor, None]:
-        return _SendBack.apply(whole, ctx.gathering).reshape(ctx.shape), None
+        return _SendBack.apply(whole, ctx.plan).reshape(ctx.shape), None
 
 
 class _SendBack(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, gathering: _Transposable) -> Tensor:
-        ctx.gathering = gathering
-        return gathering.transposed(whole)
+    def forward(ctx: Any, whole: Tensor, plan: RowPlan) -> Tensor:
+        ctx.plan = plan
+        return plan.send_back(whole)
 
     @staticmethod
     def backward(ctx: Any, rows: Tensor) -> tuple[Tensor, None]:
-        return _Gather.apply(rows, ctx.gathering), None
+        return _Gather.apply(rows, ctx.plan), None

@@ -33,8 +33,22 @@ def has_device_backend(group: dist.ProcessGroup, device: torch.device) -> bool:
     kind = torch.device(device.type)
     if kind == CPU or kind not in group._device_types:
         return False
+    bound = group.bound_device_id
+    if bound is not None and device.index not in (None, bound.index):  # NCCL would refuse.
+        return False
     backend = group._get_backend(kind)
     return backend is not cpu_backend(group) and backend.name() not in ("gloo", BACKEND)
+
+
+def backend_names(group: dist.ProcessGroup) -> set[str]:
+    return {group._get_backend(device).name() for device in group._device_types}
+
+
+def all_gather_into(
+    whole: torch.Tensor, own: torch.Tensor, group: dist.ProcessGroup | None
+) -> None:
+    """Newer torch has renamed it, and warns of the old name."""
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, own, group=group)
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
