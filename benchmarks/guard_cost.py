@@ -1,6 +1,6 @@
 """What the guard adds to a call and to a DDP step.
 
-    python benchmarks/guard_cost.py [--ranks 1] [--hosts 2] [--cuda]
+    python benchmarks/guard_cost.py [--ranks 1] [--hosts 2] [--cuda] [--cpu-time]
 
 Two jobs, one with INSTEP_GUARD=1 and one without, take short turns, so both meet the same noise.
 Calls go to a stand-in device whose backend does nothing, or with --cuda to NCCL. DDP runs on Gloo,
@@ -75,11 +75,11 @@ def serve(
         guarding.enable()
     backend = "nccl" if options.cuda else "cpu:gloo,standin:standin"
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=options.ranks)
-    known = workloads(options)
+    known, clock = workloads(options), time.process_time if options.cpu_time else time.perf_counter
     for name in iter(link.recv, None):
-        began = time.perf_counter()
+        began = clock()
         known[name]()
-        seconds = time.perf_counter() - began
+        seconds = clock() - began
         if options.cuda:
             torch.cuda.synchronize()
         link.send(seconds)
@@ -113,6 +113,9 @@ def turn(links: list[Connection], name: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cuda", action="store_true", help="NCCL for both, on up to two GPUs")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="of all threads; for a busy machine"
+    )
     parser.add_argument("--hosts", type=int, default=1, help="pretend hosts")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument(

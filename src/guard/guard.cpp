@@ -16,6 +16,12 @@ class BackgroundWait final : public CallWait {
   bool interrupted() override { return false; }
 };
 
+std::uint64_t key_of(const Ranks& job_ranks) {
+  std::uint64_t key = 0;
+  for (const int rank : job_ranks) key = hash_with(key, static_cast<std::uint64_t>(rank));
+  return key;
+}
+
 class JobGuard final : public Guard {
  public:
   JobGuard(Group job, std::function<void()> abort_backends)
@@ -30,11 +36,15 @@ class JobGuard final : public Guard {
 
   std::shared_ptr<GuardedGroup> add_group(std::string name, Ranks job_ranks) override {
     // torch's names will not do: a split group's may differ between its members.
-    std::uint64_t members = 0;
-    for (const int rank : job_ranks) members = hash_with(members, static_cast<std::uint64_t>(rank));
+    const std::uint64_t members = key_of(job_ranks);
     const std::scoped_lock lock(mutex_);
     return std::make_shared<GuardedGroup>(context_.job, std::move(name), std::move(job_ranks),
                                           hash_with(members, ++groups_with_[members]));
+  }
+
+  std::shared_ptr<GuardedGroup> founders(std::string name, Ranks job_ranks) override {
+    const std::uint64_t key = key_of(job_ranks);
+    return std::make_shared<GuardedGroup>(context_.job, std::move(name), std::move(job_ranks), key);
   }
 
   Ticket begin(const std::shared_ptr<GuardedGroup>& group, GuardedCall&& call) override {
@@ -44,7 +54,7 @@ class JobGuard final : public Guard {
     Ticket ticket = matcher_.open(std::make_shared<PendingCall>(group, std::move(call)));
     // A backend like Gloo costs far more than a packet, and its result would wait for the notice.
     if (matcher_.has_unsent() && ticket->call.on_host) matcher_.exchange();
-    if (matcher_.has_unsent()) watcher_.wake();
+    if (matcher_.has_unsent() || ticket->is_tallied()) watcher_.wake();
     check();
     return ticket;
   }
@@ -62,6 +72,8 @@ class JobGuard final : public Guard {
   void await_agreement(const Ticket& call, Ready enough) override {
     wait_for_peers<CallWait>(call, enough);
   }
+
+  void nudge() override { context_.job.own_slot().bell.ring(); }
 
   void await(const Ticket& call, Ready done) override {
     if (matcher_.has_unsent() && !is_closed()) matcher_.exchange();
@@ -87,6 +99,14 @@ class JobGuard final : public Guard {
       if (loss) conclude(context_.job, *loss).raise();
       return false;
     });
+  }
+
+  void await_verdict() override {
+    patience::await(patience::for_a_cause, [&] { return is_closed() || watcher_.has_warned(); });
+  }
+
+  std::shared_ptr<const void> begin_callbacks() override {
+    return context_.job.process_state().activity();
   }
 
   Reading begin_read(std::uint64_t stream) override {
@@ -116,13 +136,20 @@ class JobGuard final : public Guard {
   }
 
   void close() override {
+    if (is_closed()) return;
+    const bool is_orderly = runtime().current_error().empty();
+    if (is_orderly) runtime().unlocked([&] { await_queued_calls(); });
     if (closed_.exchange(true, std::memory_order_relaxed)) return;  // See is_closed().
     runtime().unlocked([&] {
-      if (watcher_.stop()) matcher_.say_farewell();
-      patience::await(patience::at_leaving, [&] {
+      matcher_.leave(watcher_.stop());
+      // A peer that is stopped needs these when it goes on, or it would take this rank for lost.
+      const Seconds limit = is_orderly ? Seconds(matcher_.timeout()) : patience::at_leaving;
+      const Instant began = Instant::clock::now();
+      for (const unsigned presses = runtime().interrupts();; pause()) {
         matcher_.exchange();
-        return !owes_notices();
-      });
+        if (!owes_notices() || runtime().interrupts() != presses) break;
+        if (Seconds(Instant::clock::now() - began) > limit) break;
+      }
     });
     Access::close(job_);
   }
@@ -147,12 +174,25 @@ class JobGuard final : public Guard {
         .until(context_.job.own_slot().bell, ready);
   }
 
+  /// Gloo finishes them before its group ends, and the peers count on that.
+  void await_queued_calls() {
+    try {
+      while (!context_.has_failed()) {
+        const auto [call, tracker] = watcher_.unfinished_on_host();
+        if (!call) return;
+        await(call, [&tracker = tracker] { return tracker->finished(); });
+      }
+    } catch (const Error&) {        // NOLINT(bugprone-empty-catch): the watcher prints it.
+    } catch (const Interrupted&) {  // NOLINT(bugprone-empty-catch): likewise.
+    }
+  }
+
   /// Across hosts, a call's data may come before the notice that shows it to be wrong.
   void await_finished_calls() {
     for (bool waited = true; waited && matcher_.has_unagreed() && !is_closed();) {
       waited = false;
       for (const auto& [call, tracker] : matcher_.first_of_each_series(true)) {
-        if (!tracker->finished()) continue;
+        if (!tracker->poll()) continue;
         await_agreement(call, [&call = call] { return call->is_refused(); });
         waited = true;
       }
@@ -165,7 +205,7 @@ class JobGuard final : public Guard {
     if (!matcher_.has_unagreed() || is_closed()) return;
     const Instant end = Instant::clock::now() + patience::for_word;
     for (const auto& [call, tracker] : matcher_.first_of_each_series(false)) {
-      if (call->is_message() || !spans_hosts(call) || !tracker->finished()) continue;
+      if (call->is_message() || !spans_hosts(call) || !tracker->poll()) continue;
       if (call->was_awaited.exchange(true, std::memory_order_relaxed)) continue;
       await_agreement(call, [&] { return Instant::clock::now() > end; });
     }

@@ -15,6 +15,8 @@ class GuardedGroup final : public Members {
   [[nodiscard]] const Ranks& job_ranks() const { return job_ranks_; }
   [[nodiscard]] const Ranks& others() const { return others_; }
   [[nodiscard]] bool spans_hosts() const { return spans_hosts_; }
+  /// Whether its collectives are checked by a Tally. Among few ranks, telling each is as cheap.
+  [[nodiscard]] bool tallies() const { return spans_hosts_ && job_ranks_.size() > 4; }
 
   /// The job's, since a failure ends all guarded groups.
   [[nodiscard]] std::uint64_t id() const override { return job_.id(); }

@@ -7,17 +7,21 @@
 namespace instep::detail {
 namespace {
 
+std::uint64_t about(const GuardedCall& call, std::uint64_t hash) {
+  return call.subject.empty() ? hash : hash_with(hash, call.subject);
+}
+
 std::uint64_t fingerprint_of(const GuardedCall& call) {
   const Summary& summary = call.summary;
   const bool has_blocks = sends_blocks(summary.operation) || receives_blocks(summary.operation);
   const DType dtype = has_blocks || call.count > 0 ? summary.dtype : DType::bytes;
-  if (is_message(summary.operation)) return static_cast<std::uint64_t>(dtype);
+  if (is_message(summary.operation)) return about(call, static_cast<std::uint64_t>(dtype));
   std::uint64_t hash = hash_with(kind_of(summary.operation, dtype, summary.reduction, summary.root),
                                  has_blocks ? 0 : call.count);
   for (const auto& [type, count] : call.coalesced) {
     hash = hash_with(hash_with(hash, static_cast<std::uint64_t>(type)), count);
   }
-  return summary.label.front() == '\0' ? hash : hash_with(hash, summary.text());
+  return about(call, summary.label.front() == '\0' ? hash : hash_with(hash, summary.text()));
 }
 
 bool has_route(const Summary& call, int from, int to) {
@@ -40,6 +44,11 @@ CallDescription description_in(const Notice& notice) {
 }
 
 }  // namespace
+
+std::size_t Notice::bytes() const {
+  const bool is_described = kind == Kind::call || kind == Kind::presence;
+  return is_described ? offsetof(Notice, site) + site_bytes : offsetof(Notice, sends);
+}
 
 std::string Notice::text() const {
   if (parts == 1) return summary.text();
@@ -71,8 +80,12 @@ PendingCall::PendingCall(std::shared_ptr<GuardedGroup> its_group, GuardedCall&& 
   notice.made = Instant::clock::now();
   notice.summary = call.summary;
   notice.in_backward = call.site.in_backward;
-  notice.site_bytes =
-      static_cast<std::uint8_t>(call.site.text.copy(notice.site.data(), notice.site.size()));
+  const auto write = [&](std::string_view text) {
+    notice.site_bytes += static_cast<std::uint8_t>(
+        text.copy(notice.site.data() + notice.site_bytes, notice.site.size() - notice.site_bytes));
+  };
+  if (!call.subject.empty()) write("for " + call.subject + ", ");
+  write(call.site.text);
 }
 
 std::span<const int> PendingCall::peers() const {
@@ -97,6 +110,18 @@ std::uint64_t PendingCall::expects(int from) const {
 bool PendingCall::receives() const {
   return call.summary.operation == Operation::barrier ||
          std::ranges::any_of(peers(), [&](int peer) { return expects(peer) > 0; });
+}
+
+std::uint64_t PendingCall::balance() const {
+  const auto term = [&](int from, int to, std::uint64_t count) {
+    const auto pair = static_cast<std::uint64_t>(from) << 32U | static_cast<std::uint32_t>(to);
+    return hash_with(hash_with(notice.fingerprint, pair), count);
+  };
+  std::uint64_t sum = 0;
+  for (const int peer : peers()) {
+    sum += term(notice.rank, peer, sends(peer)) - term(peer, notice.rank, expects(peer));
+  }
+  return sum;
 }
 
 bool PendingCall::fits(const Notice& theirs) const {

@@ -15,25 +15,32 @@ struct Notice {
     call,
     unchecked,  ///< The series' messages may go to a receive from any source, so none has a number.
     farewell,   ///< The sender is leaving, and its backend has finished all its calls.
+    tally,      ///< A step of a Tally. `fingerprint` is the sum, and `made` the earliest time.
+    settled,    ///< All ranks have made the series' first `number` calls alike.
+    presence,   ///< A tallied call that has stalled. It is passed on to all ranks of the job.
   };
 
   Kind kind = Kind::call;
   bool in_backward = false;
   std::uint8_t site_bytes = 0;
+  std::int8_t step = 0;   ///< Of a tally. For a presence, the way round the ring: 1 or -1.
   std::int32_t rank = 0;  ///< The sender's, in the group.
   std::uint64_t series = 0;
+  std::uint64_t number = 0;  ///< Among the series' collectives, from 1.
   std::uint64_t fingerprint = 0;
+  Instant made;
+  // Only a call and a presence have the rest.
   std::uint64_t sends = 0;  ///< Elements, to the reader.
   std::uint64_t expects = 0;
   std::uint32_t parts = 1;
+  std::int32_t origin = 0;  ///< A presence's first sender, in the job.
   std::uint64_t total = 0;  ///< The elements of all parts.
   std::uint64_t stream = 0;
   std::uint64_t position = 0;
-  Instant made;
   Summary summary;
   std::array<char, 128> site{};  // Last, so that its unused end need not travel.
 
-  [[nodiscard]] std::size_t bytes() const { return sizeof(Notice) - site.size() + site_bytes; }
+  [[nodiscard]] std::size_t bytes() const;
   [[nodiscard]] std::string text() const;
   [[nodiscard]] Site where() const { return {{site.data(), site_bytes}, in_backward}; }
 };
@@ -48,6 +55,7 @@ struct PendingCall {
 
   [[nodiscard]] bool is_message() const { return detail::is_message(call.summary.operation); }
   [[nodiscard]] bool is_from_any() const { return is_message() && call.summary.root == any_source; }
+  [[nodiscard]] bool is_tallied() const { return group->tallies() && !is_message(); }
   /// The other ranks that take part.
   [[nodiscard]] std::span<const int> peers() const;
   [[nodiscard]] std::uint64_t sends(int to) const;
@@ -59,6 +67,8 @@ struct PendingCall {
   /// Whether the backend has not taken it. Relaxed: the watcher looks again at its next tick.
   [[nodiscard]] bool is_refused() const { return refused.load(std::memory_order_relaxed); }
 
+  /// All ranks' balances sum to zero only if their calls fit.
+  [[nodiscard]] std::uint64_t balance() const;
   [[nodiscard]] bool fits(const Notice& theirs) const;
   [[nodiscard]] bool repeats(const PendingCall& earlier) const;
   /// From the notices that have been heard. `number` counts the series' calls from 1.
@@ -76,6 +86,7 @@ struct PendingCall {
   std::vector<Notice> heard;
   std::shared_ptr<Tracker> tracker;
   std::uint64_t holds_up = 0;  ///< The latest stream that waits for it.
+  bool is_announced = false;
 };
 
 }  // namespace instep::detail

@@ -3,8 +3,7 @@
 namespace instep::detail {
 namespace {
 
-constexpr std::size_t shortest_notice = offsetof(Notice, site);
-static_assert(shortest_notice + sizeof(Notice::site) == sizeof(Notice));
+constexpr std::size_t shortest_notice = offsetof(Notice, sends);
 
 /// Two hosts' clocks drift apart by less than one part in this many.
 constexpr int clock_drift = 10'000;
@@ -37,10 +36,10 @@ void NoticeLink::receive(FunctionRef<void(const Notice&)> take) {
                            packet->payload.size());
     while (bytes.size() >= shortest_notice) {
       Notice notice;
-      bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(&notice), shortest_notice));
+      bytes.copy(reinterpret_cast<char*>(&notice), shortest_notice);
       notice.site_bytes = std::min<std::uint8_t>(notice.site_bytes, sizeof notice.site);
-      bytes.remove_prefix(bytes.copy(notice.site.data(), notice.site_bytes));
-      if (!is_local_ && notice.kind == Notice::Kind::call) {
+      bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(&notice), notice.bytes()));
+      if (!is_local_ && (notice.kind == Notice::Kind::call || notice.kind == Notice::Kind::tally)) {
         const Instant now = Instant::clock::now();
         const auto seems = now - notice.made;
         skew_ = skew_ ? std::min(seems, *skew_ + ((now - skew_measured_) / clock_drift)) : seems;

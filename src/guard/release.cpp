@@ -23,7 +23,7 @@ Release::Release(const Failure& cause, std::vector<std::shared_ptr<Tracker>> in_
       for (const auto& tracker : in_flight) tracker->cancel(error);
     }
     for (const auto& tracker : std::exchange(in_flight, {})) {
-      while (!tracker->finished()) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      while (!tracker->poll()) std::this_thread::sleep_for(std::chrono::milliseconds(5));
     }
     released.set_value();
   }).detach();

@@ -75,8 +75,8 @@ std::optional<Failure> loss_in(const PendingCall& call, const std::vector<Depart
 }
 
 /// An output that nobody has vouched for keeps its call in flight.
-bool Watcher::Entry::is_over() const {
-  return tracker->finished() && (call->is_agreed() || !call->receives() || call->is_refused());
+bool Watcher::Entry::is_vouched_for() const {
+  return call->is_agreed() || !call->receives() || call->is_refused();
 }
 
 Watcher::Watcher(const GuardContext& context, std::function<void()> abort_backends)
@@ -89,7 +89,7 @@ Watcher::~Watcher() = default;
 void Watcher::add(const Guard::Ticket& call, std::shared_ptr<Tracker> tracker,
                   std::uint64_t stream) {
   const auto [position, is_first] = context_.matcher.track(call, tracker, stream);
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!added_.empty() && added_.back().call == call && added_.back().tracker == tracker &&
       added_.back().stream == 0) {  // Awaited at once, as most are. The stream's entry serves.
     added_.back().stream = stream;
@@ -97,8 +97,26 @@ void Watcher::add(const Guard::Ticket& call, std::shared_ptr<Tracker> tracker,
     return;
   }
   added_.push_back({call, std::move(tracker), stream, position, is_first});
+  if (call->call.on_host && !call->is_message()) on_host_.push_back(added_.back());
   if (added_.size() % calls_between_prunings != 0) return;
-  added_.erase(added_.begin(), std::ranges::find_if_not(added_, &Entry::is_over));
+  // One question to the device answers for all earlier calls on that stream.
+  const Entry probe = added_[added_.size() - 2];
+  lock.unlock();
+  const bool has_passed = probe.stream != 0 && probe.tracker->poll();
+  lock.lock();
+  const auto is_over = [&](const Entry& entry) {
+    const bool is_earlier = entry.stream == probe.stream && entry.position <= probe.position;
+    return has_passed && is_earlier ? entry.is_vouched_for() : entry.is_over();
+  };
+  added_.erase(added_.begin(), std::ranges::find_if_not(added_, is_over));
+}
+
+std::pair<Guard::Ticket, std::shared_ptr<Tracker>> Watcher::unfinished_on_host() {
+  const std::scoped_lock lock(mutex_);
+  const auto entry =
+      std::ranges::find_if(on_host_, [](const Entry& each) { return !each.tracker->finished(); });
+  if (entry == on_host_.end()) return {};
+  return {entry->call, entry->tracker};
 }
 
 bool Watcher::stop() {
@@ -106,13 +124,23 @@ bool Watcher::stop() {
   bell_.ring();
   thread_.join();
   if (release_) release_->await();
-  return !release_ && std::exchange(queues_, {}).empty();
+  const bool may_ask = poller_ && !poller_->is_held_up() && !release_;
+  poller_.reset();
+  for (const auto& [key, queue] : queues_) {
+    for (const Entry& entry : queue.entries) {
+      if (!may_ask || !entry.tracker->poll()) break;
+    }
+  }
+  const auto is_over = [](const auto& each) {
+    return std::ranges::all_of(each.second.entries, &Entry::is_over);
+  };
+  return !release_ && std::ranges::all_of(std::exchange(queues_, {}), is_over);
 }
 
 void Watcher::serve(const std::stop_token& stop) {
   ProcessState::mark_own_thread();
   for (Instant next_look; !context_.has_failed() && !stop.stop_requested();) {
-    const bool is_busy = context_.matcher.has_unsent();
+    const bool is_busy = context_.matcher.has_unsent() || context_.matcher.is_tallying();
     context_.matcher.exchange();
     if (Instant::clock::now() >= next_look) {
       next_look = Instant::clock::now() + tuning::tick;
@@ -121,7 +149,8 @@ void Watcher::serve(const std::stop_token& stop) {
     if (is_busy) {
       std::this_thread::sleep_for(between_packets);  // With the bell unarmed, calls ring for free.
     } else if (const std::uint32_t ticket = bell_.arm();
-               !context_.matcher.has_unsent() && !context_.has_failed() && !stop.stop_requested()) {
+               !context_.matcher.has_unsent() && !context_.matcher.is_tallying() &&
+               !context_.has_failed() && !stop.stop_requested()) {
       bell_.sleep(ticket, tuning::tick);
     }
   }
@@ -134,8 +163,12 @@ void Watcher::look() {
   sweep();
   try {
     if (const auto verdict = context_.matcher.verdict()) conclude(context_.job, *verdict).raise();
-    if (queues_.empty() || context_.matcher.has_dispute()) return;
-    if (const auto gone = context_.job.departures(context_.job.everyone()); !gone.empty()) {
+    if ((queues_.empty() && !context_.matcher.has_unagreed()) || context_.matcher.has_dispute()) {
+      return;
+    }
+    const std::vector<Departure> gone = context_.job.departures(context_.job.everyone());
+    context_.matcher.announce_stalled(!gone.empty());
+    if (!gone.empty()) {
       context_.matcher.exchange();  // What a rank has said before it went counts.
       if (!context_.matcher.has_dispute()) look_for_loss(gone);
     }
@@ -149,9 +182,15 @@ void Watcher::sweep() {
   const Instant now = Instant::clock::now();
   std::unique_lock lock(mutex_);
   std::vector<Entry> added = std::exchange(added_, {});
+  std::erase_if(on_host_, [](const Entry& entry) { return entry.tracker->finished(); });
   lock.unlock();
   for (Entry& entry : added) {
-    Queue& queue = queues_[entry.stream != 0 ? entry.stream : entry.call->notice.series];
+    const std::uint64_t key = entry.stream != 0 ? entry.stream : entry.call->notice.series;
+    if (!entry.call->call.on_host) {
+      if (!poller_) poller_.emplace();
+      poller_->add(key, entry.tracker);
+    }
+    Queue& queue = queues_[key];
     if (queue.entries.empty()) queue.moved = now;
     queue.entries.push_back(std::move(entry));
   }
@@ -177,8 +216,12 @@ void Watcher::look_for_loss(const std::vector<Departure>& gone) {
       const auto failure = loss_in(call, gone, [&](const Departure& peer) {
         if (call.is_from_any())
           return now - gone_since_.at(peer.job_rank) > patience::after_a_death;
-        return std::ranges::count(context_.matcher.unheard(call), peer.rank) > 0 ||
-               is_cut_off(peer);
+        // A tally may be on its way with a rank's word, unless that rank has given it again.
+        const bool would_be_heard =
+            !call.is_tallied() || context_.matcher.has_said_farewell(peer.job_rank);
+        return is_cut_off(peer) ||
+               (would_be_heard &&
+                std::ranges::count(context_.matcher.unheard(call), peer.rank) > 0);
       });
       if (!failure || (call.is_from_any() && failure->ranks.size() < call.peers().size())) continue;
       if (!entry.is_over()) conclude(context_.job, *failure).raise();
@@ -188,20 +231,26 @@ void Watcher::look_for_loss(const std::vector<Departure>& gone) {
 
 void Watcher::review(Queue& queue) {
   // Calls that were launched as one finish as one, and it is the unanswered one that tells why not.
+  const bool is_stale = poller_ && poller_->is_held_up();
   const auto batch_end = std::ranges::find_if(queue.entries, [&](const Entry& entry) {
-    return entry.tracker != queue.entries.front().tracker;
+    return !is_stale && entry.tracker != queue.entries.front().tracker;
   });
   const auto unagreed = std::find_if(queue.entries.begin(), batch_end,
                                      [](const Entry& entry) { return !entry.call->is_agreed(); });
   const Entry& head = unagreed != batch_end ? *unagreed : queue.entries.front();
   if (!queue.wait || !queue.wait->is_for(head))
     queue.wait = std::make_unique<HeadWait>(*this, head);
-  queue.wait->review(Instant::clock::now() - queue.moved);
+  const Seconds waited = Instant::clock::now() - queue.moved;
+  if (head.stream != 0 && waited > stalls_after(*head.call)) {  // A cycle shows in their places.
+    for (const Entry& entry : queue.entries) context_.matcher.announce(*entry.call);
+  }
+  queue.wait->review(waited);
 }
 
 void Watcher::end_job() {
   const Failure cause = context_.job.cause();
   warn(cause.message);  // First, since a backend's abort may hang.
+  has_warned_.store(true, std::memory_order_relaxed);
   context_.job.process_state().end_all_groups(cause);
   std::vector<std::shared_ptr<Tracker>> trackers;
   for (const auto& [key, queue] : queues_) {

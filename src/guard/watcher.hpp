@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "guard/call_wait.hpp"
+#include "guard/poller.hpp"
 #include "guard/release.hpp"
 
 namespace instep::detail {
@@ -23,6 +24,11 @@ class Watcher {
   /// While a copy exists, one of the user's threads is waiting for a device.
   [[nodiscard]] Guard::Reading reading() const { return readers_; }
 
+  /// Whether the failure has been printed. Relaxed: it guards no data.
+  [[nodiscard]] bool has_warned() const { return has_warned_.load(std::memory_order_relaxed); }
+  /// A call that a backend like Gloo has yet to finish, if there is one.
+  std::pair<Guard::Ticket, std::shared_ptr<Tracker>> unfinished_on_host();
+
   /// Returns whether the backends have finished every call.
   bool stop();
 
@@ -36,7 +42,8 @@ class Watcher {
     std::uint64_t position;
     bool is_first;  ///< Of its call's entries. That one reports a delay.
 
-    [[nodiscard]] bool is_over() const;
+    [[nodiscard]] bool is_vouched_for() const;
+    [[nodiscard]] bool is_over() const { return is_vouched_for() && tracker->finished(); }
   };
 
   /// Calls that finish in order: those that hold up one stream, or else those of one series.
@@ -60,10 +67,13 @@ class Watcher {
 
   std::mutex mutex_;
   std::vector<Entry> added_;
+  std::deque<Entry> on_host_;  // Collectives, oldest first.
+  std::atomic<bool> has_warned_{false};
 
   // Only the thread uses these, until it has been joined.
   std::map<std::uint64_t, Queue> queues_;
   std::map<int, Instant> gone_since_;
+  std::optional<Poller> poller_;
   std::optional<Release> release_;
 
   std::jthread thread_;

@@ -12,3 +12,10 @@ from harness import ROOT
 def test_random_programs_leave_the_same_memory_as_on_gloo(seed):
     differences = runpy.run_path(str(ROOT / "tests/soak/differential.py"))["differences"]
     assert list(differences(seed, 10)) == []
+
+
+@pytest.mark.parametrize("seed", [0, 175], ids=["one_host", "five_hosts"])
+@pytest.mark.slow
+def test_the_guard_changes_nothing_in_them(seed):
+    differences = runpy.run_path(str(ROOT / "tests/soak/differential.py"))["differences"]
+    assert list(differences(seed, 8, "guarded")) == []

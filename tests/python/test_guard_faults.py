@@ -282,7 +282,7 @@ def test_a_timeout_names_the_late_rank_and_its_last_call(hosts):
         finally:
             _get_default_store().set("over", "")
 
-    facts = "timeout of 1 s", "its last call, barrier()", HERE
+    facts = "timeout of 1 s", "its last call, new_group()", HERE
     expect(on_standin(job, hosts=hosts), instep.TimeoutError, [2], *facts)
 
 

@@ -1,6 +1,6 @@
 """Runs seeded random programs on Gloo and on another backend, and compares their memory.
 
-    python tests/soak/differential.py [SEED] [COUNT] [--backend instep]
+    python tests/soak/differential.py [SEED] [COUNT] [--backend instep | guarded]
 
 A program is a list of calls on views of a few buffers. The views overlap freely, and may be strided
 or shared. A call blocks, is awaited later or never, runs on a late thread, or is made by a future's
@@ -10,6 +10,9 @@ every order of adding gives the same bits.
 Gloo promises nothing for overlap, so every backend but instep gets copies, whose results are
 written back in order. That is what instep promises: all input is read before any output is
 written.
+
+"guarded" is Gloo after instep.init(). It gets strided views as they are, makes and destroys groups,
+and must print no alarm.
 """
 
 import argparse
@@ -17,6 +20,7 @@ import itertools
 import os
 import random
 import sys
+import tempfile
 import threading
 import time
 import warnings
@@ -31,6 +35,7 @@ import instep
 
 PROGRAMS_A_JOB = 25  # Seeds with the same quotient share a job, and so its ranks and hosts.
 HOSTS = [[0, 0], [0, 1, 0], [0, 0, 0], [0, 1], [0, 0, 0, 0], [0, 0, 1, 1], [0, 1, 2]]
+GUARDED_HOSTS = [*HOSTS, [0, 1, 2, 3, 4], [0, 0, 1, 1, 2, 0]]  # From five ranks, the guard tallies.
 LENGTHS = [1, 7, 100, 3000, 9000, 70_000, 300_000]  # Around each change of algorithm.
 DTYPES = [torch.float32, torch.float64, torch.int32, torch.int64]
 STYLES = ["blocking", "blocking", "later", "never", "thread", "callback"]
@@ -213,18 +218,22 @@ def stop_briefly(rng):
     return os.posix_spawnp("sh", ["sh", "-c", script], os.environ)
 
 
-def run_program(seed, groups, role):
+def run_program(seed, groups, role, for_guard):
     """Returns each call's description, and a checksum of its whole buffer."""
     rank, size = dist.get_rank(), dist.get_world_size()
     common, own, timing = (random.Random(f"{seed} {who}") for who in ("all", rank, f"at {rank}"))
+    if is_passing := for_guard and common.random() < 0.1:
+        groups = (groups[0], dist.new_group())
     program, made, writes = Program(groups, timing, role == "instep"), [], []
     stopper = stop_briefly(timing) if role != "reference" and timing.random() < 0.1 else None
     for _ in range(common.randint(2, 8)):
-        length = max(1, common.choice(LENGTHS) + common.randint(-3, 3))
+        length = max(
+            1, common.choice(LENGTHS[:5] if for_guard else LENGTHS) + common.randint(-3, 3)
+        )
         dtype, style = common.choice(DTYPES), common.choice(STYLES)
         is_shared = own.random() < common.choice([0, 0.5, 1, 1])
         zeros = instep.shared_zeros if is_shared and role == "instep" else torch.zeros
-        overlaps = own.random() < 0.8
+        overlaps = own.random() < (0.3 if for_guard else 0.8)
         buffer = zeros((2 * size + 3 if overlaps else 4 * size + 4) * length, dtype=dtype)
         pattern = torch.arange(997) * own.randint(1, 996) % 997 + 1000 * rank
         buffer.copy_(pattern.to(dtype).repeat(len(buffer) // 997 + 1)[: len(buffer)])
@@ -233,7 +242,7 @@ def run_program(seed, groups, role):
             [(view.storage_offset(), len(view), *view.stride()) for view in side]
             for side in (call.outputs, call.inputs)
         ]
-        if role != "instep":
+        if role != "instep" and (role != "guarded" or overlaps):
             call, write_back = on_copies(call)
             writes.append(write_back)
         program.make(call, "blocking" if role == "reference" else style)
@@ -242,19 +251,29 @@ def run_program(seed, groups, role):
     program.end()
     for write_back in writes:
         write_back()
+    if is_passing:
+        dist.destroy_process_group(groups[1])
     if stopper:
         os.waitpid(stopper, 0)
     return [(text, zlib.crc32(buffer.numpy().data)) for text, buffer in made]
 
 
-def run_programs(seeds, role):
+def run_programs(seeds, role, for_guard):
     warnings.simplefilter("ignore", FutureWarning)  # torch renames these calls.
-    groups, results = (dist.group.WORLD, dist.new_group()), []
-    for seed in seeds:
-        try:
-            results.append(run_program(seed, groups, role))
-        except Exception as error:
-            raise RuntimeError(f"program {seed} failed") from error
+    with tempfile.TemporaryFile("w+") as printed:
+        if role == "guarded":
+            os.dup2(printed.fileno(), 2)
+            instep.init()
+        groups, results = (dist.group.WORLD, dist.new_group()), []
+        for seed in seeds:
+            try:
+                results.append(run_program(seed, groups, role, for_guard))
+            except Exception as error:
+                raise RuntimeError(f"program {seed} failed") from error
+        if role == "guarded":
+            dist.destroy_process_group()
+        printed.seek(0)
+        assert "instep:" not in (text := printed.read()), text
     return results
 
 
@@ -262,16 +281,20 @@ def differences(first, count, backend="instep"):
     """Yields a text for each job that fails and each call whose memory differs."""
     from harness import run
 
-    role = "instep" if backend == "instep" else "other"
+    role = backend if backend in ("instep", "guarded") else "other"
+    for_guard = role == "guarded"
+    placements = GUARDED_HOSTS if for_guard else HOSTS
     for job, run_of in itertools.groupby(
         range(first, first + count), lambda s: s // PROGRAMS_A_JOB
     ):
-        seeds, hosts = list(run_of), HOSTS[job % len(HOSTS)]
+        seeds, hosts = list(run_of), placements[job % len(placements)]
         repeat = f"python tests/soak/differential.py {{}} {{}} --backend {backend}"
-        expected = run(run_programs, len(hosts), seeds, "reference", backend="gloo", limit=300)
+        expected = run(
+            run_programs, len(hosts), seeds, "reference", for_guard, backend="gloo", limit=300
+        )
         try:
-            options = {"backend": backend, "hosts": hosts, "limit": 300}
-            actual = run(run_programs, len(hosts), seeds, role, **options)
+            options = {"backend": "gloo" if for_guard else backend, "hosts": hosts, "limit": 300}
+            actual = run(run_programs, len(hosts), seeds, role, for_guard, **options)
         except AssertionError as error:
             yield f"{error}\nhosts {hosts}. Repeat: {repeat.format(seeds[0], len(seeds))}"
             continue
@@ -286,7 +309,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("seed", type=int, nargs="?", default=random.randrange(10**9))
     parser.add_argument("count", type=int, nargs="?", default=1000, help="of programs")
-    parser.add_argument("--backend", default="instep", help="as for init_process_group")
+    parser.add_argument("--backend", default="instep", help="guarded, or one of torch's names")
     options = parser.parse_args()
     print(f"{options.count} programs from seed {options.seed} on {options.backend}", flush=True)
     failures = 0

@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <span>
+#include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "instep/detail/guard.hpp"
 
@@ -27,6 +28,9 @@ Object& object_in(const c10::IValue& argument) {
   return *c10::static_intrusive_pointer_cast<Object>(argument.toObjectRef().getSlot(0).toCapsule());
 }
 
+void describe_tensor(detail::GuardedCall& call, const at::Tensor& own);
+Op reduction_of(const c10d::ReduceOp& op);
+
 /// Those of every supported release of torch.
 std::span<const Operator> c10d_operators();
 
@@ -39,6 +43,9 @@ class Signature {
 
   [[nodiscard]] Arguments arguments_on(const torch::jit::Stack& stack) const {
     return torch::jit::last(stack, size_);
+  }
+  [[nodiscard]] std::span<c10::IValue> slots_on(torch::jit::Stack& stack) const {
+    return std::span(stack).last(size_);
   }
   [[nodiscard]] const c10::IValue& group(Arguments arguments) const { return arguments[group_]; }
   /// Undefined if the list that should hold it is empty.

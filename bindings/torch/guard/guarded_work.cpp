@@ -88,30 +88,39 @@ void DeviceWork::synchronize() {
 }
 
 HostWork::HostWork(std::shared_ptr<GuardedJob> job, WorkHandle inner, detail::Guard::Ticket call,
-                   std::shared_ptr<HostTracker> tracker, bool is_message)
+                   std::shared_ptr<HostTracker> tracker, std::shared_ptr<Copies> copies,
+                   bool is_message)
     : GuardedWork(std::move(job), std::move(inner)),
       call_(std::move(call)),
       tracker_(std::move(tracker)),
+      copies_(std::move(copies)),
       future_(is_message ? nullptr : future_of(*inner_)),
       is_message_(is_message) {
   if (!future_) {
     tracker_->end();  // Until it is awaited, nothing shows whether it is still in flight.
     return;
   }
-  future_->addCallback([job = job_, call = call_, tracker = tracker_](Future& inner) {
-    std::exception_ptr verdict;
-    try {
-      if (inner.hasError()) {
-        job->guard().explain(call);
-      } else {
-        job->guard().verify(call);
-      }
-    } catch (const Error&) {
-      verdict = std::current_exception();
-    }
-    tracker->settle(verdict, &inner);
-    job->guard().wake();
-  });
+  future_->addCallback(
+      [job = job_, call = call_, tracker = tracker_, copies = copies_](Future& inner) {
+        std::exception_ptr verdict;
+        std::optional<c10::IValue> value;
+        try {
+          if (inner.hasError()) {
+            job->guard().explain(call);
+          } else {
+            job->guard().verify(call);
+            if (copies) {
+              copies->write_back();
+              value = copies->restored(inner.value());
+            }
+          }
+        } catch (const Error&) {
+          verdict = std::current_exception();
+        }
+        const auto running = job->guard().begin_callbacks();
+        tracker->settle(verdict, &inner, std::move(value));
+        job->guard().wake();
+      });
 }
 
 bool HostWork::isCompleted() {
@@ -121,6 +130,11 @@ bool HostWork::isCompleted() {
 
 std::exception_ptr HostWork::exception() const {
   return tracker_->verdict() ? tracker_->verdict() : inner_->exception();
+}
+
+std::vector<at::Tensor> HostWork::result() {
+  if (tracker_->verdict()) std::rethrow_exception(tracker_->verdict());
+  return copies_ ? copies_->restored(inner_->result()).toTensorVector() : inner_->result();
 }
 
 bool HostWork::wait(Timeout timeout) {
@@ -166,6 +180,7 @@ bool HostWork::await_backend(Timeout timeout) {
   }
   if (!waited) guard().check();
   if (waited) guard().verify(call_);
+  if (waited && copies_) copies_->write_back();
   return waited;
 }
 
@@ -177,7 +192,11 @@ void HostWork::synchronize() {
 c10::intrusive_ptr<Future> HostWork::getFuture() {
   if (!future_) return inner_->getFuture();
   guard().expect_unseen_wait(call_);
-  return tracker_->future_for(future_);
+  auto future = tracker_->future_for(future_);
+  if (!copies_ || future != future_ || future_->hasError()) return future;
+  future = future_->createInstance(future_->elementType());
+  future->markCompleted(copies_->restored(future_->value()));
+  return future;
 }
 
 }  // namespace instep::adapter

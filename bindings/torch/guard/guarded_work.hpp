@@ -1,6 +1,7 @@
 // What a guarded call returns: the backend's work, with waits that the guard sees.
 #pragma once
 
+#include "copies.hpp"
 #include "job.hpp"
 
 namespace instep::adapter {
@@ -53,11 +54,12 @@ class DeviceWork final : public GuardedWork {
 class HostWork final : public GuardedWork {
  public:
   HostWork(std::shared_ptr<GuardedJob> job, WorkHandle inner, detail::Guard::Ticket call,
-           std::shared_ptr<HostTracker> tracker, bool is_message);
+           std::shared_ptr<HostTracker> tracker, std::shared_ptr<Copies> copies, bool is_message);
 
   bool isCompleted() override;
   bool isSuccess() const override { return !tracker_->verdict() && inner_->isSuccess(); }
   std::exception_ptr exception() const override;
+  std::vector<at::Tensor> result() override;
   bool wait(Timeout timeout) override;
   void synchronize() override;
   c10::intrusive_ptr<Future> getFuture() override;
@@ -68,6 +70,7 @@ class HostWork final : public GuardedWork {
 
   detail::Guard::Ticket call_;
   std::shared_ptr<HostTracker> tracker_;
+  std::shared_ptr<Copies> copies_;  // May be null.
   c10::intrusive_ptr<Future> future_;
   bool is_message_;
 };

@@ -55,18 +55,30 @@ at::Tensor& copy(c10::DispatchKeySet keys, at::Tensor& self, const at::Tensor& s
   return self;
 }
 
-/// For good, since another thread may be inside a kernel at any time.
-void install_hooks() {
+constexpr auto hook_key = c10::DispatchKey::BackendSelect;
+
+/// These two are for good, since another thread may be inside a kernel at any time.
+void hook_calls() {
   using torch::Library;
-  constexpr auto key = c10::DispatchKey::BackendSelect;
-  static auto* const c10d = new Library(Library::IMPL, "c10d", key, __FILE__, __LINE__);
+  static auto* const c10d = new Library(Library::IMPL, "c10d", hook_key, __FILE__, __LINE__);
   for (const Operator& op : c10d_operators()) {
     const auto known = c10::Dispatcher::singleton().findSchema({c10::str("c10d::", op.name), ""});
     if (!known) continue;
+    try {
+      if (op.name == std::string_view("allreduce_")) {
+        c10d->impl(op.name, TORCH_FN(all_reduce));
+        continue;
+      }
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a torch with other arguments.
+    }
     c10d->impl(op.name, torch::CppFunction::makeFromBoxedFunctor(
                             std::make_unique<GuardedOperator>(Signature(op, known->schema()))));
   }
-  static auto* const aten = new Library(Library::IMPL, "aten", key, __FILE__, __LINE__);
+}
+
+void hook_reads() {
+  using torch::Library;
+  static auto* const aten = new Library(Library::IMPL, "aten", hook_key, __FILE__, __LINE__);
   aten->impl("_local_scalar_dense",
              TORCH_FN((read_from<at::_ops::_local_scalar_dense, at::Scalar>)));
   aten->impl("nonzero", TORCH_FN((read_from<at::_ops::nonzero, at::Tensor>)));
@@ -83,17 +95,65 @@ void with_job(Action action) {
   }
 }
 
-void start(std::int64_t group) {
+void start(std::int64_t group, bool all_backends) {
   static std::once_flag once;
-  std::call_once(once, install_hooks);
-  GuardedJob::start(detail::Access::group_with(group));
+  if (all_backends) std::call_once(once, hook_reads);
+  GuardedJob::start(detail::Access::group_with(group), all_backends);
 }
 
-void add_group(const ProcessGroup& group, std::string name,
-               const std::vector<std::int64_t>& ranks) {
+void add_group(const ProcessGroup& group, std::string name, const std::vector<std::int64_t>& ranks,
+               bool sets_batches_apart) {
+  static std::once_flag once;
+  std::call_once(once, hook_calls);
   with_job([&](const auto& job) {
-    job->add_group(group, std::move(name), {ranks.begin(), ranks.end()});
+    job->add_group(group, std::move(name), {ranks.begin(), ranks.end()}, sets_batches_apart);
   });
+}
+
+void remove_group(const ProcessGroup& group) {
+  with_job([&](const auto& job) { job->remove_group(group); });
+}
+
+/// The group that this thread is making.
+struct Founding {
+  std::shared_ptr<HostTracker> tracker = std::make_shared<HostTracker>();
+  HostTracker::Inside inside{*tracker};
+
+  Founding() = default;
+  Founding(const Founding&) = delete;
+  Founding& operator=(const Founding&) = delete;
+  ~Founding() { tracker->end(); }
+};
+
+thread_local std::optional<Founding> founding;
+
+/// Members that know a group by different names never meet. If its backend `connects` at once, they
+/// wait for each other here, where the wait can be seen and ended.
+void begin_founding(const std::string& name, const std::vector<std::int64_t>& ranks,
+                    std::int64_t timeout_ms, bool connects) {
+  with_job([&](const auto& job) {
+    detail::Guard& guard = job->guard();
+    detail::GuardedCall request{.summary = {},
+                                .on_host = true,
+                                .timeout = Timeout(timeout_ms),
+                                .site = detail::runtime().site(),
+                                .subject = "torch's group " + name};
+    request.summary.set_label("new_group()");
+    const auto call =
+        guard.begin(guard.founders(name, {ranks.begin(), ranks.end()}), std::move(request));
+    if (!connects) return;
+    guard.watch(call, founding.emplace().tracker, 0);
+    guard.await_agreement(call, [] { return false; });
+  });
+}
+
+void end_founding() {
+  founding.reset();
+  with_job([](const auto& job) { job->guard().check(); });
+}
+
+void await_verdict() {
+  with_job([](const auto& job) { job->guard().await_verdict(); });
 }
 
 void extend_timeouts(std::int64_t milliseconds) {
@@ -113,16 +173,6 @@ void end_synchronize() {
 
 void begin_coalescing(const ProcessGroup& group) {
   with_job([&](const auto& job) { job->exchange_batch(group, std::make_shared<Batch>()); });
-}
-
-/// Call it before the backend launches the batch, which may block.
-void watch_coalesced(const ProcessGroup& group) {
-  with_job([&](const auto& job) {
-    const auto batch = job->exchange_batch(group, nullptr);
-    if (!batch) return;
-    for (const auto& call : batch->calls) job->guard().watch(call, batch->tracker, 0);
-    job->exchange_batch(group, batch);
-  });
 }
 
 /// `work` is what the backend has returned for the batch; a backend that has none has ordered the
@@ -160,11 +210,16 @@ TORCH_LIBRARY(instep_guard, library) {
   library.def("start", start);
   library.def("stop", GuardedJob::stop);
   library.def("add_group", add_group);
+  library.def("remove_group", remove_group);
+  library.def("begin_founding", begin_founding);
+  library.def("end_founding", end_founding);
+  library.def("exchange_subject", exchange_subject);
+  library.def("await_verdict", await_verdict);
+  library.def("dump() -> ()");  // Python implements it, since only there is torch's dump stable.
   library.def("extend_timeouts", extend_timeouts);
   library.def("begin_synchronize", begin_synchronize);
   library.def("end_synchronize", end_synchronize);
   library.def("begin_coalescing", begin_coalescing);
-  library.def("watch_coalesced", watch_coalesced);
   library.def("end_coalescing", end_coalescing);
   library.def("begin_capture", GraphCalls::begin_capture);
   library.def("end_capture", end_capture);

@@ -3,6 +3,7 @@
 
 #include "../backend.hpp"
 #include "trackers.hpp"
+#include "turns.hpp"
 
 namespace instep::adapter {
 
@@ -16,10 +17,13 @@ struct Batch {
 struct Route {
   std::shared_ptr<detail::GuardedGroup> group;
   int ranks;
+  int rank;
   bool on_host;
-  bool is_first;  ///< Of this backend's collectives, in which NCCL connects.
+  bool sets_batches_apart;  ///< Whether a message in a batch matches only another in a batch.
+  bool is_first;            ///< Of this backend's collectives, in which NCCL connects.
   Timeout timeout;
   std::shared_ptr<Batch> batch;  ///< If the group is coalescing.
+  std::shared_ptr<Turns> turns;
 };
 
 /// Safe on any thread.
@@ -27,15 +31,18 @@ class GuardedJob {
  public:
   /// Null if there is none, as in a forked child.
   static std::shared_ptr<GuardedJob> current();
-  static void start(Group job);
+  /// Without `all_backends`, only Gloo is guarded.
+  static void start(Group job, bool all_backends);
   static void stop();
 
-  explicit GuardedJob(Group job);
+  GuardedJob(Group job, bool all_backends);
 
   [[nodiscard]] detail::Guard& guard() const { return *guard_; }
 
-  void add_group(const ProcessGroup& group, std::string name, std::vector<int> job_ranks);
-  /// Empty for instep's own backend, and for a group that torch's list does not hold.
+  void add_group(const ProcessGroup& group, std::string name, std::vector<int> job_ranks,
+                 bool sets_batches_apart);
+  void remove_group(const ProcessGroup& group);
+  /// Empty for a backend that is not guarded, and for a group that torch's list does not hold.
   std::optional<Route> route(c10d::ProcessGroup& group, c10::DeviceType device, bool is_collective);
   /// Gives the devices' calls more time, for good: when torch takes it back is not known.
   void extend_timeouts(Timeout extension);
@@ -45,9 +52,10 @@ class GuardedJob {
  private:
   /// A backend, in one group.
   struct DeviceBackend {
-    c10::weak_intrusive_ptr<c10d::Backend> backend;
-    bool is_own;
+    c10::intrusive_ptr<c10d::Backend> backend;
+    bool is_guarded;
     bool on_host;
+    std::shared_ptr<Turns> turns = std::make_shared<Turns>();
     bool has_connected = false;
     bool has_timeout = true;
     Timeout timeout = no_timeout;
@@ -57,16 +65,17 @@ class GuardedJob {
   };
 
   struct Known {
-    c10::weak_intrusive_ptr<c10d::ProcessGroup> group;  // Keeps its address from being reused.
+    ProcessGroup group;  // For as long as torch's own list has it.
     std::shared_ptr<detail::GuardedGroup> guarded;
-    int ranks;
+    bool sets_batches_apart;
     std::map<c10::DeviceType, DeviceBackend> by_device = {};
     std::shared_ptr<Batch> batch = nullptr;
   };
 
-  static DeviceBackend backend_of(c10d::ProcessGroup& group, c10::DeviceType device);
+  DeviceBackend backend_of(Known& known, c10::DeviceType device) const;
   void abort_backends();
 
+  const bool all_backends_;
   std::mutex mutex_;
   std::unordered_map<const c10d::ProcessGroup*, Known> groups_;
   Timeout extension_{};

@@ -8,88 +8,132 @@ namespace instep::adapter {
 namespace {
 
 thread_local bool launching = false;
+thread_local std::string subject;
 
-/// One call of an operator, from its notice to its work.
+struct Manner {
+  bool is_message;
+  bool is_barrier;
+  bool is_synchronous;
+};
+
+/// One call of an operator, from its entry to its work.
 class Launch {
  public:
-  Launch(std::shared_ptr<GuardedJob> job, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-         torch::jit::Stack& stack)
-      : job_(std::move(job)), guard_(job_->guard()), op_(op), keys_(keys), stack_(stack) {}
+  /// Hands the call to the backend, and returns the backend's work if there is one.
+  using Backend = detail::FunctionRef<WorkHandle()>;
 
-  struct Manner {
-    bool is_message;
-    bool is_barrier;
-    bool is_synchronous;
-  };
+  Launch(std::shared_ptr<GuardedJob> job, const Route& route, const Manner& manner, Backend backend)
+      : job_(std::move(job)),
+        guard_(job_->guard()),
+        route_(route),
+        manner_(manner),
+        backend_(backend),
+        turn_(std::in_place, *route.turns, guard_) {}
 
-  void on_host(const Route& route, detail::GuardedCall&& request, const Manner& manner) {
-    const auto call = guard_.begin(route.group, std::move(request));
+  /// Returns the work for the caller. `request` has the call's own timeout, if it has one.
+  WorkHandle operator()(detail::GuardedCall&& request, std::optional<Timeout> timeout,
+                        c10::Device device, std::shared_ptr<Copies> copies) {
+    request.on_host = route_.on_host;
+    request.timeout = timeout.value_or(route_.timeout);
+    // As NCCL has it.
+    if (!route_.on_host) request.timeout = std::max(request.timeout, route_.timeout);
+    if (!manner_.is_message && !subject.empty()) request.subject = subject;
+    if (manner_.is_message && route_.batch && route_.sets_batches_apart) {
+      request.subject = "batch_isend_irecv(), which this NCCL needs at both ends";
+    }
+    try {
+      request.site = detail::runtime().site();
+      if (route_.on_host) return on_host(std::move(request), std::move(copies));
+      Devices::instance().drop_now();
+      if (!Devices::instance().is_capturing()) return on_device(std::move(request), device);
+      WorkHandle work = backend_();
+      GraphCalls::add(route_.group, std::move(request), device);
+      return work;
+    } catch (...) {
+      rethrow_typed();
+    }
+  }
+
+ private:
+  WorkHandle on_host(detail::GuardedCall&& request, std::shared_ptr<Copies> copies) {
+    const auto call = guard_.begin(route_.group, std::move(request));
     const auto tracker = std::make_shared<HostTracker>();
     auto unless_launched = c10::make_scope_exit([&] { tracker->end(); });
+    WorkHandle work;
     {
       const HostTracker::Inside inside(*tracker);
-      if (!manner.is_message) guard_.watch(call, tracker, 0);  // See HostWork::await_backend().
+      if (!manner_.is_message) guard_.watch(call, tracker, 0);  // See HostWork::await_backend().
       // Across hosts both of two ranks that disagree may launch, and Gloo then ends the process.
-      if (manner.is_synchronous && (manner.is_barrier || detail::Guard::spans_hosts(call))) {
+      if (manner_.is_synchronous && (manner_.is_barrier || detail::Guard::spans_hosts(call))) {
         await_peers(call);
       }
-      run(call);
+      work = run(call);
     }
-    if (WorkHandle inner = take_work()) {
-      put_work(
-          c10::make_intrusive<HostWork>(job_, std::move(inner), call, tracker, manner.is_message));
+    if (work) {
+      work = c10::make_intrusive<HostWork>(job_, std::move(work), call, tracker, std::move(copies),
+                                           manner_.is_message);
       unless_launched.release();
     } else {
       guard_.verify(call);
+      if (copies) copies->write_back();
     }
     guard_.check();  // The watcher may have ended the calls in flight before it knew of this one.
+    return work;
   }
 
-  void on_device(const Route& route, detail::GuardedCall&& request, c10::Device device,
-                 const Manner& manner) {
+  WorkHandle on_device(detail::GuardedCall&& request, c10::Device device) {
     const c10::Stream stream = current_stream(device);
     request.stream = stream.hash();
-    const auto call = guard_.begin(route.group, std::move(request));
-    if (route.batch) return add_to(*route.batch, call, device);
+    auto call = guard_.begin(route_.group, std::move(request));
+    if (route_.batch) return add_to(*route_.batch, call, device);
 
     auto tracker = std::make_shared<DeviceTracker>(device);
     auto unless_launched = c10::make_scope_exit([&] { tracker->end(); });
-    guard_.watch(call, tracker, manner.is_synchronous ? stream.hash() : 0);
+    guard_.watch(call, tracker, manner_.is_synchronous ? stream.hash() : 0);
     // NCCL blocks in these two anyway, where neither Ctrl-C nor a cycle would be seen.
-    if (manner.is_synchronous && (manner.is_barrier || route.is_first)) await_peers(call);
-    run(call);
-    if (WorkHandle inner = take_work()) {
-      put_work(c10::make_intrusive<DeviceWork>(job_, std::move(inner), Batch{tracker, {call}},
-                                               manner.is_barrier));
-    } else if (manner.is_synchronous) {
+    if (manner_.is_synchronous && (manner_.is_barrier || route_.is_first)) await_peers(call);
+    WorkHandle work = run(call);
+    if (work) {
+      Batch batch{tracker};
+      batch.calls.push_back(std::move(call));
+      work = c10::make_intrusive<DeviceWork>(std::move(job_), std::move(work), std::move(batch),
+                                             manner_.is_barrier);
+    } else if (manner_.is_synchronous) {
       tracker->follow(stream);
     } else {
       tracker->follow_agreement(call);
     }
     unless_launched.release();
     guard_.check();
+    return work;
   }
 
- private:
   void await_peers(const detail::Guard::Ticket& call) {
-    guard_.await_agreement(call, [] { return false; });
+    guard_.await_agreement(call, [&] { return turn_->holds_up_another(); });
   }
 
-  void add_to(Batch& batch, const detail::Guard::Ticket& call, c10::Device device) {
+  /// It is watched at once, since NCCL may connect here, before the batch is launched.
+  WorkHandle add_to(Batch& batch, const detail::Guard::Ticket& call, c10::Device device) {
     if (!batch.tracker) batch.tracker = std::make_shared<DeviceTracker>(device);
-    run(call);
+    auto unless_added = c10::make_scope_exit([&] { batch.tracker->end(); });
+    guard_.watch(call, batch.tracker, 0);
+    WorkHandle work = run(call);
     batch.calls.push_back(call);
+    unless_added.release();
+    return work;
   }
 
-  void run(const detail::Guard::Ticket& call) {
-    const auto launched =
-        c10::make_scope_exit([outer = std::exchange(launching, true)] { launching = outer; });
+  WorkHandle run(const detail::Guard::Ticket& call) {
+    const auto launched = c10::make_scope_exit([&, outer = std::exchange(launching, true)] {
+      launching = outer;
+      turn_.reset();
+    });
     const auto refused = [&] {
       guard_.refuse(call);
       guard_.check();
     };
     try {
-      op_.redispatchBoxed(keys_, &stack_);
+      return backend_();
     } catch (const c10::ValueError&) {
       refused();
       throw;
@@ -103,22 +147,12 @@ class Launch {
     }
   }
 
-  /// An operator's last result, unless it has none.
-  [[nodiscard]] WorkHandle take_work() const {
-    if (op_.schema().returns().empty()) return nullptr;
-    const c10::IValue& slot = stack_.back().toObjectRef().getSlot(0);
-    return c10::static_intrusive_pointer_cast<c10d::Work>(slot.toCapsule());
-  }
-
-  void put_work(WorkHandle work) const {
-    stack_.back().toObjectRef().setSlot(0, c10::IValue::make_capsule(std::move(work)));
-  }
-
   std::shared_ptr<GuardedJob> job_;
   detail::Guard& guard_;
-  const c10::OperatorHandle& op_;
-  c10::DispatchKeySet keys_;
-  torch::jit::Stack& stack_;
+  const Route& route_;
+  Manner manner_;
+  Backend backend_;
+  std::optional<Turn> turn_;
 };
 
 struct Capture {
@@ -143,30 +177,76 @@ void GuardedOperator::operator()(const c10::OperatorHandle& op, c10::DispatchKey
   const at::Tensor own = signature_.own_tensor(arguments);
   if (!job || !own.defined() || own.is_meta()) return pass_on();
 
-  const Launch::Manner manner{.is_message = signature_.is_message(),
-                              .is_barrier = signature_.is_barrier(),
-                              .is_synchronous = signature_.is_synchronous(arguments)};
+  const Manner manner{.is_message = signature_.is_message(),
+                      .is_barrier = signature_.is_barrier(),
+                      .is_synchronous = signature_.is_synchronous(arguments)};
   const auto route = job->route(object_in<c10d::ProcessGroup>(signature_.group(arguments)),
                                 own.device().type(), !manner.is_message);
   auto call = route ? signature_.call(arguments, own, route->ranks) : std::nullopt;
   if (!route || !call) return pass_on();
-  call->on_host = route->on_host;
-  call->timeout = signature_.timeout(arguments).value_or(route->timeout);
-  if (!route->on_host) call->timeout = std::max(call->timeout, route->timeout);  // As NCCL has it.
-  Devices::instance().drop_now();
-  try {
-    call->site = detail::runtime().site();
-    if (!route->on_host && Devices::instance().is_capturing()) {
-      pass_on();
-      return GraphCalls::add(route->group, std::move(*call), own.device());
-    }
-    Launch launch(std::move(job), op, keys_below(keys), *stack);
-    if (route->on_host) return launch.on_host(*route, std::move(*call), manner);
-    launch.on_device(*route, std::move(*call), own.device(), manner);
-  } catch (...) {
-    rethrow_typed();
+
+  const auto backend = [&]() -> WorkHandle {
+    pass_on();
+    if (op.schema().returns().empty()) return nullptr;
+    const c10::IValue& slot = stack->back().toObjectRef().getSlot(0);  // The last result.
+    return c10::static_intrusive_pointer_cast<c10d::Work>(slot.toCapsule());
+  };
+  Launch launch(std::move(job), *route, manner, backend);
+  const auto copies = route->on_host
+                          ? Copies::make(signature_.slots_on(*stack), call->summary, route->rank)
+                          : nullptr;
+  WorkHandle work = launch(std::move(*call), signature_.timeout(arguments), own.device(), copies);
+  if (work) stack->back().toObjectRef().setSlot(0, c10::IValue::make_capsule(std::move(work)));
+  if (copies && op.schema().returns().size() == 2) {
+    c10::IValue& outputs = torch::jit::peek(*stack, 0, 2);
+    outputs = copies->restored(outputs);
   }
 }
+
+AllReduced all_reduce(c10::DispatchKeySet keys, at::TensorList tensors, const ProcessGroup& group,
+                      const c10::intrusive_ptr<c10d::ReduceOp>& reduction,
+                      const std::optional<at::Tensor>& indices, bool is_async,
+                      std::int64_t timeout) {
+  static const auto op =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("c10d::allreduce_", "")
+          .typed<AllReduced(at::TensorList, const ProcessGroup&,
+                            const c10::intrusive_ptr<c10d::ReduceOp>&,
+                            const std::optional<at::Tensor>&, bool, std::int64_t)>();
+  const auto pass_on = [&](at::TensorList given) {
+    return op.redispatch(keys_below(keys), given, group, reduction, indices, is_async, timeout);
+  };
+  auto job = GuardedJob::current();
+  if (!job || tensors.empty() || tensors.front().is_meta()) return pass_on(tensors);
+  const at::Tensor& own = tensors.front();
+  const auto route = job->route(*group, own.device().type(), true);
+  if (!route) return pass_on(tensors);
+
+  detail::GuardedCall call;
+  call.summary.operation = detail::Operation::all_reduce;
+  call.summary.reduction = reduction_of(*reduction);
+  describe_tensor(call, own);
+  AllReduced result;
+  std::vector<at::Tensor> replaced;
+  const auto backend = [&] {
+    result = pass_on(replaced.empty() ? tensors : replaced);
+    return std::move(std::get<WorkHandle>(result));
+  };
+  const Manner manner{.is_message = false, .is_barrier = false, .is_synchronous = !is_async};
+  Launch launch(std::move(job), *route, manner, backend);
+  std::shared_ptr<Copies> copies;
+  if (route->on_host && (tensors.size() > 1 || own.is_sparse() || !own.is_contiguous())) {
+    std::array<c10::IValue, 2> arguments{tensors, {}};
+    copies = Copies::make(arguments, call.summary, route->rank);
+    replaced = arguments.front().toTensorVector();
+  }
+  WorkHandle work =
+      launch(std::move(call), timeout < 0 ? std::nullopt : std::optional(Timeout(timeout)),
+             own.device(), copies);
+  return {copies ? tensors.vec() : std::move(std::get<0>(result)), std::move(work)};
+}
+
+std::string exchange_subject(std::string text) { return std::exchange(subject, std::move(text)); }
 
 void GraphCalls::begin_capture() {
   Devices::instance().set_capturing(true);

@@ -78,8 +78,8 @@ void DeviceTracker::follow_agreement(const detail::Guard::Ticket& call) {
   unseen_ = call;
 }
 
-bool DeviceTracker::finished() {
-  if (done_.load(std::memory_order_relaxed)) return true;
+bool DeviceTracker::poll() {
+  if (finished()) return true;
   const std::scoped_lock lock(mutex_);
   const auto unseen = unseen_.lock();
   const auto query = [&] { return event_ ? event_->query() : work_->isCompleted(); };
@@ -87,7 +87,7 @@ bool DeviceTracker::finished() {
                       : unseen && detail::Guard::is_agreed(unseen)) {
     end();
   }
-  return done_.load(std::memory_order_relaxed);
+  return finished();
 }
 
 void DeviceTracker::cancel(const std::exception_ptr& /*error*/) {
@@ -106,7 +106,8 @@ HostTracker::Inside::~Inside() {
   if (--tracker_.inside_ == 0) tracker_.awaited_.reset();
 }
 
-void HostTracker::settle(const std::exception_ptr& verdict, Future* inner) {
+void HostTracker::settle(const std::exception_ptr& verdict, Future* inner,
+                         std::optional<c10::IValue> value) {
   std::unique_lock lock(mutex_);
   if (is_settled()) return;
   if (verdict) verdict_ = detail::runtime().translate(verdict);
@@ -117,7 +118,7 @@ void HostTracker::settle(const std::exception_ptr& verdict, Future* inner) {
   if (verdict || inner->hasError()) {
     future->setError(verdict ? verdict_ : inner->exception_ptr());
   } else {
-    future->markCompleted(inner->value(), inner->storages());
+    future->markCompleted(value ? *value : inner->value(), inner->storages());
   }
 }
 

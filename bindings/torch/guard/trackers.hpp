@@ -64,7 +64,8 @@ class DeviceTracker final : public detail::Tracker {
   void follow_agreement(const detail::Guard::Ticket& call);
   void end() { done_.store(true, std::memory_order_relaxed); }
 
-  bool finished() override;
+  bool finished() override { return done_.load(std::memory_order_relaxed); }
+  bool poll() override;
   void cancel(const std::exception_ptr& error) override;
 
  private:
@@ -91,8 +92,10 @@ class HostTracker final : public detail::Tracker {
     HostTracker& tracker_;
   };
 
-  /// The first outcome counts. `verdict` is the guard's error; without one, `inner` has the result.
-  void settle(const std::exception_ptr& verdict, Future* inner = nullptr);
+  /// The first outcome counts. `verdict` is the guard's error; without one, `inner` has the result,
+  /// unless `value` replaces it.
+  void settle(const std::exception_ptr& verdict, Future* inner = nullptr,
+              std::optional<c10::IValue> value = std::nullopt);
   void end() { settle(nullptr); }
   /// Acquire pairs with settle(), for the verdict and for the call's output.
   [[nodiscard]] bool is_settled() const { return settled_.load(std::memory_order_acquire); }

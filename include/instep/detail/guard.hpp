@@ -29,6 +29,7 @@ struct GuardedCall {
   std::uint64_t stream = 0;  ///< The device's stream behind whose earlier work the call begins.
   Timeout timeout = no_timeout;
   Site site = {};
+  std::string subject = {};  ///< What the call is for, such as a layer. It must be alike too.
 };
 
 /// Follows a call in its backend. Safe on any thread.
@@ -39,8 +40,10 @@ class Tracker {
   Tracker& operator=(const Tracker&) = delete;
   virtual ~Tracker() = default;
 
-  /// Never waits.
+  /// What is known so far. Never waits.
   virtual bool finished() = 0;
+  /// Asks the device, whose driver may hold the thread for as long as a call is stuck.
+  virtual bool poll() { return finished(); }
   /// Gives `error` to whoever waits for the call outside the guard. It may run the user's
   /// callbacks.
   virtual void cancel(const std::exception_ptr& /*error*/) {}
@@ -68,6 +71,8 @@ class Guard {
 
   /// Local. The members add groups with equal lists of ranks in the same order.
   virtual std::shared_ptr<GuardedGroup> add_group(std::string name, std::vector<int> job_ranks) = 0;
+  /// Local. The ranks that are about to make a group, for the one call in which they do.
+  virtual std::shared_ptr<GuardedGroup> founders(std::string name, std::vector<int> job_ranks) = 0;
 
   /// Tells the peers of a call that is about to be launched, without waiting for them. Throws if it
   /// disagrees with one that they have told of.
@@ -81,8 +86,9 @@ class Guard {
   /// Says that this thread may wait for the call by means that instep cannot see.
   virtual void expect_unseen_wait(const Ticket& call) = 0;
 
-  /// Returns once all peers have made the call alike, or `enough()`.
+  /// Returns once all peers have made the call alike, or `enough()`, which nudge() has looked at.
   virtual void await_agreement(const Ticket& call, Ready enough) = 0;
+  virtual void nudge() = 0;
   /// Returns once `done()`, which is looked at after each wake().
   virtual void await(const Ticket& call, Ready done) = 0;
   virtual void wake() = 0;
@@ -90,6 +96,10 @@ class Guard {
   virtual void verify(const Ticket& call) = 0;
   /// For a call that the backend has failed: throws a better cause, if one turns up in a moment.
   virtual void explain(const Ticket& call) = 0;
+  /// For a backend that is about to end the process: gives a verdict a moment to be printed.
+  virtual void await_verdict() = 0;
+  /// Hold the result while a backend's thread runs the user's callbacks, which may make any call.
+  virtual std::shared_ptr<const void> begin_callbacks() = 0;
 
   /// Hold the result while this thread waits for a device; `stream` is the one that it waits for,
   /// or 0 if that is not known. Then end_read() throws if what the device has written may be wrong.
@@ -101,7 +111,8 @@ class Guard {
   static bool is_agreed(const Ticket& call);
   static bool spans_hosts(const Ticket& call);
 
-  /// Leaves the job. Nothing waits or is checked any more.
+  /// Leaves the job, once a backend like Gloo has finished the collectives in its queue. Then
+  /// nothing waits or is checked any more.
   virtual void close() = 0;
 };
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,9 +12,13 @@ import torch.distributed as dist
 
 from instep import _core
 from instep._job import job, joining, lookup
-from instep._torch import c10d
+from instep._torch import c10d, mixed_groups
 
 FOR_EVER = timedelta(days=3650)  # torch has no way to say "no timeout".
+_LONGEST_FOR_OTHERS = timedelta(days=24)  # Gloo counts milliseconds in 32 bits.
+
+_replaces_gloo = False
+_timed_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()  # A later job does not inherit.
 
 
 def register() -> None:
@@ -25,8 +30,14 @@ def register() -> None:
 
 
 def replace_gloo() -> None:
+    global _replaces_gloo
     register()
     c10d.replace_gloo(_create)
+    _replaces_gloo = True
+
+
+def replaces_gloo() -> bool:
+    return _replaces_gloo
 
 
 @contextlib.contextmanager
@@ -37,16 +48,33 @@ def adopting(core: _core.Group, device: torch.device | None) -> Iterator[None]:
     """
     own = job.current()
     own.joined, own.device = core, device
+    if device is not None:
+        mixed_groups.stand_in_for_nccl(_bound_device)
     try:
         yield
     finally:
         own.joined = None
 
 
+def _bound_device() -> torch.device | None:
+    return job.current().device
+
+
+def _timeout_for_others() -> timedelta | None:
+    """None leaves it to torch. NCCL's watchdog is all that ends a hardware fault."""
+    world = dist.GroupMember.WORLD
+    timeout = (job.current().timeout if world in _timed_worlds else None) or FOR_EVER
+    return None if timeout == FOR_EVER else min(timeout, _LONGEST_FOR_OTHERS)
+
+
 def set_default_timeout(timeout: timedelta) -> None:
     """For the default group and all others without a timeout of their own, also later ones."""
     own = job.current()
+    if timeout != FOR_EVER or _timeout_for_others() is not None:
+        mixed_groups.set_inherited_timeouts(min(timeout, _LONGEST_FOR_OTHERS))
     own.timeout = timeout
+    _timed_worlds.add(dist.GroupMember.WORLD)
+    mixed_groups.supply_timeouts(_timeout_for_others)
     for group in c10d.all_groups():
         core = lookup.backend_group(group)
         if core is not None and _core.handle_of(core) not in own.own_timeouts:
@@ -59,6 +87,7 @@ def _milliseconds(timeout: timedelta) -> int:
 
 def _create(options: Any, _backend_options: object) -> Any:
     c10d.skip_debug_wrapper()
+    mixed_groups.keep_custom_backends_apart()
     c10d.let_ddp_allocate_from_backend()
     job_ranks, own = options.global_ranks_in_group, job.current()
     if not job_ranks:  # These may be left from an earlier job in this process.

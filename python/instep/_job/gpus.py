@@ -15,13 +15,13 @@ KIND, BACKEND = "cuda", "nccl"
 _NAME = "init"
 
 
-def select(comm: Communicator, local_rank: int) -> bool:
-    """Collective. Returns whether every rank has NCCL and a GPU of its own."""
+def select(comm: Communicator, local_rank: int) -> torch.device | None:
+    """Collective. Returns this rank's GPU, if every rank has NCCL and a GPU of its own."""
     with comm.agree(_NAME) as seen:
         seen.flag = has_gpu = torch.cuda.is_available()
         current = torch.cuda.current_device() if has_gpu and torch.cuda.is_initialized() else 0
     if not seen.flag:
-        return False
+        return None
     # A rank on the first GPU may have chosen it or not; its neighbours show which.
     machine = _core.machine()
     chosen = any(
@@ -37,7 +37,13 @@ def select(comm: Communicator, local_rank: int) -> bool:
             f"instep.init() sends CUDA tensors through the CPU instead of NCCL, because {obstacle}",
             stacklevel=4,
         )
-    return obstacle is None
+    return None if obstacle else torch.device(KIND, current)
+
+
+def binding(device: torch.device) -> torch.device | None:
+    """For `device_id`, which torch takes only for the one kind that it calls the accelerator."""
+    accelerator = torch.accelerator.current_accelerator()
+    return device if accelerator is not None and accelerator.type == device.type else None
 
 
 def _identify(machine: str, index: int) -> str:

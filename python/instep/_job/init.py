@@ -1,5 +1,7 @@
 """Setting a job up, and its ranks."""
 
+import functools
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -13,18 +15,19 @@ from instep._support import checks
 from instep._torch import c10d
 
 
-def init(*, timeout: float | None = None, guard: bool = False) -> None:
+def init(*, timeout: float | None = None, guard: bool | None = None) -> None:
     """Sets up torch's default process group, or adopts the one that exists. Collective.
 
     The ranks are those that torchrun, mpirun, srun or `instep.spawn` started; a plain process is a
     job of one rank. CPU tensors go to instep. With GPUs, the local rank's is selected, unless the
-    program has chosen; if each rank then has its own, CUDA tensors go to NCCL. Calling it again
-    changes nothing but the timeout, and can turn the guard on.
+    program has chosen; if each rank then has its own, CUDA tensors go to NCCL, which is bound to
+    that GPU. Calling it again changes only what its arguments name.
 
     Args:
         timeout: Seconds that bound every wait, also in subgroups that have no timeout of their
             own. By default a living rank is awaited for ever, except by NCCL: 30 minutes.
-        guard: Checks the calls of NCCL and other backends too, as INSTEP_GUARD=1 does.
+        guard: By default the calls of Gloo's groups are checked too. True adds those of NCCL and
+            other backends, as INSTEP_GUARD=1 does, and False checks only instep's own backend.
 
     Raises:
         ValueError: If `timeout` is not positive, or the launcher's variables make no sense.
@@ -33,11 +36,14 @@ def init(*, timeout: float | None = None, guard: bool = False) -> None:
     Notes:
         - With NCCL, `dist.barrier()` also waits for the GPU's current stream. Without it,
           collectives on CUDA tensors always block, and `recv` refuses them.
+        - With NCCL, `dist.get_backend()` says "nccl"; `dist.get_backend_config()` names both.
         - If any rank of a machine has chosen another GPU than the first, all its ranks keep theirs.
         - In a job that was set up on NCCL alone, instep's calls bring their own CPU channel. The
           ranks join it at the first such call, or here; a rank that dies before that only looks
           late.
     """
+    if guard is not None:
+        checks.instance("guard", guard, int, "True, False or None")
     limit = backend.FOR_EVER
     if timeout is not None:
         limit = timedelta(seconds=min(checks.seconds("timeout", timeout), limit.total_seconds()))
@@ -52,8 +58,8 @@ def init(*, timeout: float | None = None, guard: bool = False) -> None:
     if job.current().member:  # Its group is there, and has no calls for the guard to check.
         return
     lookup.communicator_of(None)
-    if guard:
-        guarding.enable()
+    if job.current().replacement is None:  # A callback acts alone.
+        guarding.choose(guard)
 
 
 def create_default_group(
@@ -68,14 +74,36 @@ def create_default_group(
     core = joining.join(
         meeting, own_rank, size, name="default", timeout=timeout, needs_adapter=True
     )
-    name, device = c10d.BACKEND, None
-    if gpus.select(Communicator(core), local_rank):
-        name, device = f"cpu:{name},{gpus.KIND}:{gpus.BACKEND}", torch.device(gpus.KIND)
-        if timeout == backend.FOR_EVER:  # NCCL's watchdog is all that ends a hardware fault.
-            timeout = dist.default_pg_timeout
+    comm = Communicator(core)
+    device = gpus.select(comm, local_rank)
+    create = functools.partial(dist.init_process_group, store=store, rank=own_rank, world_size=size)
     with backend.adopting(core, device):
-        dist.init_process_group(name, store=store, rank=own_rank, world_size=size, timeout=timeout)
+        if device is None:
+            create(c10d.BACKEND, timeout=timeout)
+        else:
+            _create_beside_nccl(comm, create, device, timeout)
     return lookup.communicator_for(dist.group.WORLD)
+
+
+def _create_beside_nccl(
+    comm: Communicator, create: Callable[..., None], device: torch.device, timeout: timedelta
+) -> None:
+    """NCCL connects here, and would wait for a rank that has failed. So it does on a thread."""
+    if timeout == backend.FOR_EVER:  # NCCL's watchdog is all that ends a hardware fault.
+        timeout = dist.default_pg_timeout
+
+    def connect() -> None:
+        torch.cuda.set_device(device.index)
+        name = f"cpu:{c10d.BACKEND},{gpus.KIND}:{gpus.BACKEND}"
+        create(name, timeout=timeout, device_id=gpus.binding(device))
+
+    try:
+        comm.core.watch(connect, "init()")
+    except BaseException as error:
+        comm.abandon(f"could not connect to NCCL: {error!r}")
+        raise
+    with comm.agree("init"):  # No rank leaves while another still watches it.
+        pass
 
 
 def _store(launch: _core.Launch | None) -> dist.Store:

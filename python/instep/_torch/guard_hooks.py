@@ -1,76 +1,142 @@
-"""Shows the guard what bypasses torch's dispatcher: groups' lives, batches, graphs and waits."""
+"""Shows the guard what bypasses torch's dispatcher: groups' lives, layers, graphs and waits."""
 
+import contextlib
 import functools
+import os
+import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeGuard
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from instep._torch.patching import after_import, wrap, wrap_by_name
+
 Ranks = dict[int, int]
 
 _ops = torch.ops.instep_guard
 _graph_calls: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\b\.?")
 
 
 class _ObservedGroups(dict[Any, Ranks]):
     """Stands in for torch's table of each group's ranks, which every way to make a group fills."""
 
-    on_group: Callable[[dist.ProcessGroup, list[int]], None]
+    on_group: Callable[[dist.ProcessGroup], None]
+    on_removal: Callable[[dist.ProcessGroup], None]
     on_end: Callable[[], None]
 
     def __setitem__(self, group: Any, ranks: Ranks) -> None:
         super().__setitem__(group, ranks)
-        self.announce(group)
+        if _is_plain(group):
+            self.on_group(group)
 
-    def announce(self, group: Any) -> None:
-        # A subclass has methods of its own, and a rank outside a group gets a number for it.
-        if type(group) is dist.ProcessGroup:
-            self.on_group(group, sorted(self[group], key=self[group].__getitem__))
+    def __delitem__(self, group: Any) -> None:
+        super().__delitem__(group)
+        if _is_plain(group):
+            self.on_removal(group)
 
     def clear(self) -> None:
-        super().clear()
         self.on_end()
+        super().clear()
+
+
+def _is_plain(group: Any) -> TypeGuard[dist.ProcessGroup]:
+    """A subclass has methods of its own, and a rank outside a group gets a number for it."""
+    return type(group) is dist.ProcessGroup
 
 
 def observe_groups(
-    on_group: Callable[[dist.ProcessGroup, list[int]], None], on_end: Callable[[], None]
+    on_group: Callable[[dist.ProcessGroup], None],
+    on_removal: Callable[[dist.ProcessGroup], None],
+    on_end: Callable[[], None],
 ) -> None:
-    """`on_group` gets each group with its ranks in the job, oldest first, also those that exist.
-
-    `on_end` runs when the default group has been destroyed.
-    """
-    groups = _ObservedGroups(c10d._pg_group_ranks)
-    groups.on_group, groups.on_end = on_group, on_end
-    c10d._pg_group_ranks = groups
-    for group in list(groups):
-        groups.announce(group)
+    """`on_end` runs when the default group is destroyed, and with it all others."""
+    observed = _ObservedGroups(c10d._pg_group_ranks)
+    observed.on_group, observed.on_removal, observed.on_end = on_group, on_removal, on_end
+    c10d._pg_group_ranks = observed
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` takes the original first."""
-    original = getattr(owner, name)
+def groups() -> list[dist.ProcessGroup]:
+    """Oldest first."""
+    return list(filter(_is_plain, c10d._pg_group_ranks))
 
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return original(*args, **kwargs)
-        return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, wrapped)
+def add_group(group: dist.ProcessGroup, name: str) -> None:
+    ranks = c10d._pg_group_ranks[group]
+    backends = [group._get_backend(device) for device in group._device_types]
+    in_order = sorted(ranks, key=ranks.__getitem__)
+    apart = group.bound_device_id is None and any(map(connects_lazily, backends))
+    _ops.add_group(group.boxed(), name, in_order, apart)
+    for backend in (each for each in backends if each.name() != "gloo"):
+        # The newer NCCL backend's watchdog ends the process at a network error, and names nobody.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            backend.register_abort_hook(id(_ops), lambda: _ops.await_verdict())  # type: ignore[attr-defined]
+
+
+def connects_lazily(backend: Any) -> bool:
+    """Without a bound device, the older NCCL backend has other communicators for batches."""
+    return type(backend).__name__ == "ProcessGroupNCCL"
+
+
+def observe_founding(is_watched: Callable[[Collection[str]], bool]) -> None:
+    """`is_watched` gets the names of a new subgroup's backends."""
+
+    def found(make: Callable[..., Any], given: dict[str, Any]) -> Any:
+        ranks = given["global_ranks_in_group"]
+        if len(ranks) < 2 or given["group_rank"] is None:
+            return make(**given)
+        names = set(c10d.BackendConfig(given["backend"]).get_device_backend_map().values())
+        if not is_watched(names):
+            return make(**given)
+        milliseconds = round(given["timeout"].total_seconds() * 1000)
+        connects = given["device_id"] is not None or any(map(_connects_at_once, names))
+        try:
+            _ops.begin_founding(given["group_name"], ranks, milliseconds, connects)
+            return make(**given)
+        finally:
+            _ops.end_founding()
+
+    wrap_by_name(c10d, "_new_process_group_helper", found)
+
+
+def _connects_at_once(backend: str) -> bool:
+    if backend == "gloo":
+        return os.environ.get("TORCH_GLOO_LAZY_INIT", "0").lower() in ("0", "n", "no", "f", "false")
+    return backend == "nccl2" or (backend == "nccl" and torch.__version__ >= "2.15")
 
 
 @functools.cache
-def install() -> None:
-    """Once the adapter is loaded."""
-    _wrap(dist.ProcessGroup, "_start_coalescing", _start_coalescing)
-    _wrap(dist.ProcessGroup, "_end_coalescing", _end_coalescing)
-    _wrap(c10d, "_add_ephemeral_timeout_for_all_pgs", _extend_timeouts)
+def observe_layers() -> None:
+    """FSDP2's calls for two layers of one size are alike in all else."""
+
+    def for_layer(method: Callable[..., Any], unit: Any, *args: Any, **kwargs: Any) -> Any:
+        outer = _ops.exchange_subject(_WRAPPERS.sub("", unit._module_fqn or "").rstrip("."))
+        try:
+            return method(unit, *args, **kwargs)
+        finally:
+            _ops.exchange_subject(outer)
+
+    def patch(module: ModuleType) -> None:
+        for name in ("unshard", "post_backward"):
+            wrap(module.FSDPParamGroup, name, for_layer)
+
+    after_import("torch.distributed.fsdp._fully_shard._fsdp_param_group", patch)
+
+
+@functools.cache
+def observe_devices() -> torch.library.Library:
+    """The result holds an operator's kernel, and so must last."""
+    wrap(dist.ProcessGroup, "_start_coalescing", _start_coalescing)
+    wrap(dist.ProcessGroup, "_end_coalescing", _end_coalescing)
+    wrap(c10d, "_add_ephemeral_timeout_for_all_pgs", _extend_timeouts)
     for owner in (torch.accelerator, torch.cuda, torch.cuda.Stream, torch.cuda.Event):
-        _wrap(owner, "synchronize", _synchronize)
+        wrap(owner, "synchronize", _synchronize)
     for module, name in (
         (torch.cuda, "CUDAGraph"),
         (torch.xpu, "XPUGraph"),
@@ -78,15 +144,31 @@ def install() -> None:
     ):
         if hasattr(module, name):
             observe_graphs(getattr(module, name))
+    library = torch.library.Library("instep_guard", "IMPL")
+    library.impl("dump", _dump_flight_recorder, "CompositeImplicitAutograd")
+    return library
+
+
+def _dump_flight_recorder() -> None:
+    """To the file that torch's watchdog would have written, had the guard not come first."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace", None)
+    if dump is None or os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT") == "0":
+        return
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    names = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+    prefix = next(filter(None, map(os.environ.get, names)), f"{cache}/torch/comm_lib_trace_rank_")
+    file = Path(f"{prefix}{dist.get_rank()}")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(dump())
 
 
 def observe_graphs(kind: type) -> None:
-    _wrap(kind, "capture_begin", _capture_begin)
+    wrap(kind, "capture_begin", _capture_begin)
     # Newer torch ends a capture in two steps, which a program may also call itself.
     for name in ("capture_end", "capture_end_pre"):
         if hasattr(kind, name):
-            _wrap(kind, name, _capture_end)
-    _wrap(kind, "replay", _replay)
+            wrap(kind, name, _capture_end)
+    wrap(kind, "replay", _replay)
 
 
 def _start_coalescing(start: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
@@ -98,7 +180,6 @@ def _start_coalescing(start: Callable[..., None], group: Any, *args: Any, **kwar
 def _end_coalescing(end: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
     if type(group) is not dist.ProcessGroup:
         return end(group, *args, **kwargs)
-    _ops.watch_coalesced(group.boxed())
     work = None
     try:
         work = end(group, *args, **kwargs)

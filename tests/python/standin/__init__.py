@@ -4,6 +4,7 @@ It shows whether instep's logic is right. It says nothing about CUDA or NCCL the
 """
 
 import fcntl
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ NAME = "standin"
 
 _HERE = Path(__file__).parent
 _ops = torch.ops.standin
+_chooses_its_device = False
 
 
 def build():
@@ -51,6 +53,10 @@ def load(folder):
         holder = dist.ProcessGroup(options.store, options.group_rank, options.group_size)
         path = f"{folder}/{options.group_id}-{options.global_ranks_in_group}"
         _ops.put_backend(holder.boxed(), path, round(options.timeout.total_seconds() * 1000))
+        if _chooses_its_device:
+            guess = int(os.environ.get("LOCAL_RANK", options.group_rank)) % device_count()
+            bound = options.process_group.bound_device_id
+            _ops.keep_to(holder.boxed(), guess if bound is None else bound.index)
         return holder._get_backend(torch.device(NAME))
 
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=[NAME])
@@ -79,6 +85,28 @@ def do_nothing():
 
 def let_aborts_hang():
     _ops.let_aborts_hang()
+
+
+def connect_like_nccl():
+    """A group that is bound to a device connects when it is made, and any other in its first call.
+    Either way the thread blocks until the peers do the same."""
+    _ops.connect_like_nccl()
+
+
+def choose_device_like_new_nccl():
+    """Later groups ignore the current device: they take the bound one, or else LOCAL_RANK's."""
+    global _chooses_its_device
+    _chooses_its_device = True
+
+
+def let_calls_hold_the_driver():
+    """While a call runs, no event can be queried."""
+    _ops.let_calls_hold_the_driver()
+
+
+def end_process_by_watchdog():
+    """As the newer NCCL backend does within a second of a network error."""
+    _ops.end_process(dist.group.WORLD.boxed())
 
 
 class Graph:

@@ -23,6 +23,7 @@ using Handle = c10::intrusive_ptr<c10d::Work>;
 struct Pipe {
   std::atomic<std::size_t> written;
   std::atomic<std::size_t> read;
+  std::atomic<bool> writer_has_connected;
   std::array<std::byte, 1U << 16U> ring;
 };
 
@@ -105,6 +106,8 @@ class IdleWork final : public c10d::Work {
 // Set while nothing else runs.
 std::atomic<bool> aborts_hang{false};
 std::atomic<bool> idle{false};
+std::atomic<bool> calls_hold_the_driver{false};
+std::atomic<bool> connects{false};
 
 class Collectives final : public c10d::Backend {
  public:
@@ -112,7 +115,7 @@ class Collectives final : public c10d::Backend {
       : c10d::Backend(rank, size),
         path_(std::move(path)),
         options_(c10::make_intrusive<Options>("standin", timeout)) {
-    const std::size_t bytes = sizeof(Pipe) * 2 * size * size;
+    const std::size_t bytes = sizeof(Pipe) * lanes * size * size;
     const int file = ::open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     TORCH_CHECK(::ftruncate(file, static_cast<off_t>(bytes)) == 0, "cannot size ", path_);
     // Never unmapped, as a stream may be using it.
@@ -129,6 +132,22 @@ class Collectives final : public c10d::Backend {
   [[nodiscard]] bool supportsCoalescing() const override { return true; }
   [[nodiscard]] bool supportsSplitting() const override { return true; }
 
+  void eagerConnectSingleDevice(at::Device /*device*/) override {
+    connect(of_collectives, std::nullopt);
+    is_eager_ = true;
+  }
+
+  /// Not marked, since older torch has no such method to override.
+  void registerAbortHook(std::int64_t /*id*/, std::function<void()> hook) {  // NOLINT
+    abort_hooks_.push_back(std::move(hook));
+  }
+
+  /// What the newer NCCL backend's watchdog does at a network error.
+  [[noreturn]] void end_process() {
+    for (const auto& hook : abort_hooks_) hook();
+    std::abort();
+  }
+
   void abort() override {
     if (!aborts_hang) *aborted_ = true;
     c10::impl::VirtualGuardImpl(device_type).synchronizeDevice(0);
@@ -143,6 +162,8 @@ class Collectives final : public c10d::Backend {
                                             c10::str(path_, "-", c10::Join("-", ranks)),
                                             options->timeout);
   }
+
+  void keep_to(c10::DeviceIndex device) { device_ = device; }
 
   void startCoalescing() override { coalescing_ = true; }
   Handle endCoalescing() override {
@@ -206,17 +227,18 @@ class Collectives final : public c10d::Backend {
   }
 
   Handle send(Tensors& tensors, int destination, int /*tag*/) override {
-    put(Memory::of(tensors.at(0)), destination, true);
+    put(Memory::of(tensors.at(0)), destination, connect_for_message(destination));
     return launch(tensors, true);
   }
 
   Handle recv(Tensors& tensors, int source, int /*tag*/) override {
-    get(Memory::of(tensors.at(0)), source, true);
+    get(Memory::of(tensors.at(0)), source, connect_for_message(source));
     return launch(tensors, true);
   }
 
  private:
   using Blocks = std::vector<Memory>;
+  enum Lane : std::uint8_t { of_collectives, of_messages, of_batches, lanes };
 
   [[nodiscard]] Blocks each_gets(const Memory& data) const {
     Blocks blocks(size_, data);
@@ -230,14 +252,40 @@ class Collectives final : public c10d::Backend {
   }
   static Blocks listed(const Tensors& tensors) { return c10::fmap(tensors, Memory::of); }
 
-  Pipe* pipe(int from, int to, bool of_messages) {
-    return &pipes_[(((from * size_) + to) * 2) + (of_messages ? 1 : 0)];
+  Pipe* pipe(int from, int to, Lane lane) {
+    return &pipes_[(((from * size_) + to) * lanes) + lane];
   }
-  void put(const Memory& data, int to, bool is_message = false) {
-    next_.transfers.push_back({pipe(rank_, to, is_message), true, data});
+
+  /// Blocks the calling thread until `only`, or else every rank, does the same.
+  void connect(Lane lane, std::optional<int> only) {
+    if (!connects || is_eager_) return;
+    const auto takes_part = [&](int peer) { return peer == only.value_or(peer); };
+    for (int peer = 0; peer < size_; ++peer) {
+      if (takes_part(peer)) pipe(rank_, peer, lane)->writer_has_connected = true;
+    }
+    for (int peer = 0; peer < size_; ++peer) {
+      while (takes_part(peer) && !pipe(peer, rank_, lane)->writer_has_connected) {
+        TORCH_CHECK(!*aborted_, "the communicator was aborted");
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    }
   }
-  void get(const Memory& data, int from, bool is_message = false) {
-    next_.transfers.push_back({pipe(from, rank_, is_message), false, data});
+
+  /// Without an eager connection, a batch's messages go by the communicator of the collectives.
+  Lane connect_for_message(int peer) {
+    if (!connects || is_eager_) return of_messages;
+    connect(coalescing_ ? of_collectives : of_messages,
+            coalescing_ ? std::nullopt : std::optional(peer));
+    return coalescing_ ? of_batches : of_messages;
+  }
+
+  void put(const Memory& data, int to, Lane lane = of_collectives) {
+    if (lane == of_collectives) connect(lane, std::nullopt);
+    next_.transfers.push_back({pipe(rank_, to, lane), true, data});
+  }
+  void get(const Memory& data, int from, Lane lane = of_collectives) {
+    if (lane == of_collectives) connect(lane, std::nullopt);
+    next_.transfers.push_back({pipe(from, rank_, lane), false, data});
     next_.outputs.push_back(data);
   }
   void trade(const Blocks& sent, const Blocks& received) {
@@ -267,7 +315,11 @@ class Collectives final : public c10d::Backend {
     const c10::impl::VirtualGuardImpl runtime(device_type);
     const c10::Stream current =
         runtime.getStream(outputs.empty() ? runtime.getDevice() : outputs[0].device());
+    TORCH_CHECK_VALUE(!device_ || current.device_index() == *device_, "this backend is on device ",
+                      static_cast<int>(device_.value_or(0)), ", but the tensor is not");
     const Task task = [kernel = std::exchange(next_, {}), aborted = aborted_] {
+      std::shared_lock lock(driver_lock(), std::defer_lock);
+      if (calls_hold_the_driver) lock.lock();
       Kernel(kernel).run(*aborted);
     };
     if (!is_async) {
@@ -296,7 +348,14 @@ class Collectives final : public c10d::Backend {
   std::optional<c10::Event> last_;
   Kernel next_;
   bool coalescing_ = false;
+  bool is_eager_ = false;
+  std::optional<c10::DeviceIndex> device_;
+  std::vector<std::function<void()>> abort_hooks_;
 };
+
+Collectives& backend_in(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+  return dynamic_cast<Collectives&>(*group->getBackend(device_type));
+}
 
 void put_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& holder, std::string path,
                  std::int64_t timeout_ms) {
@@ -314,6 +373,14 @@ TORCH_LIBRARY_FRAGMENT(standin, library) {
               [](const c10::intrusive_ptr<c10d::ProcessGroup>& group) -> std::int64_t {
                 return group->getBackend(device_type)->getBackendOptions()->timeout.count();
               });
+  library.def("keep_to", [](const c10::intrusive_ptr<c10d::ProcessGroup>& group, std::int64_t to) {
+    backend_in(group).keep_to(static_cast<c10::DeviceIndex>(to));
+  });
+  library.def("end_process", [](const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+    backend_in(group).end_process();
+  });
+  library.def("connect_like_nccl", [] { connects = true; });
+  library.def("let_calls_hold_the_driver", [] { calls_hold_the_driver = true; });
   library.def("do_nothing", [] { idle = true; });
   library.def("let_aborts_hang", [] { aborts_hang = true; });
 }

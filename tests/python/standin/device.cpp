@@ -158,6 +158,7 @@ class Runtime final : public c10::impl::DeviceGuardImplInterface {
   }
   bool queryEvent(void* event) const override {
     if (capturing) capture_spoilt = true;
+    const std::scoped_lock lock(driver_lock());
     const auto* const mark = static_cast<Mark*>(event);
     return mark == nullptr || mark->queue->has_passed(mark->place);
   }
@@ -346,6 +347,11 @@ void enqueue(const c10::Stream& stream, Task task) {
 }
 
 bool is_capturing() { return capturing; }
+
+std::shared_mutex& driver_lock() {
+  static auto* const lock = new std::shared_mutex;
+  return *lock;
+}
 
 Memory Memory::of(const at::Tensor& tensor) {
   TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(), "tensors must be dense");

@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <shared_mutex>
 #include <span>
 
 namespace standin {
@@ -17,6 +18,9 @@ using Task = std::function<void()>;
 /// While a graph is being captured, the task goes into that instead.
 void enqueue(const c10::Stream& stream, Task task);
 bool is_capturing();
+
+/// A question about an event needs it alone.
+std::shared_mutex& driver_lock();
 
 /// A contiguous tensor's bytes, which last as long as this does, without the tensor itself.
 struct Memory {
