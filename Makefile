@@ -97,6 +97,7 @@ test-flower: install $(VENV)/test.stamp
 soak: build-cpp install
 	build/cpp/tests/cpp/instep_soak $(ARGS)
 	$(BIN)/python tests/soak/differential.py
+	$(BIN)/python tests/soak/differential.py --backend guarded
 	$(BIN)/python tests/soak/lost_ranks.py
 
 lint: install build-cpp $(VENV)/lint.stamp
