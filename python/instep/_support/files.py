@@ -105,9 +105,9 @@ def unique_name() -> str:
 
 
 @contextlib.contextmanager
-def draft(path: Path) -> Iterator[BinaryIO]:
+def draft(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A new file, to be published within the block. Afterwards nothing is left at `path`."""
-    file = path.open("x+b")
+    file = open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
     try:
         yield file
     finally:
