@@ -5,6 +5,7 @@ only tell who is at work: they save building twice, and show which scratch files
 """
 
 import contextlib
+import functools
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -68,11 +69,11 @@ class CacheWriter:
         return self._scratch_path(name).exists()
 
     @contextlib.contextmanager
-    def scratch(self, name: str) -> Iterator[BinaryIO]:
+    def scratch(self, name: str, mode: int = 0o666) -> Iterator[BinaryIO]:
         """A file that is gone afterwards. `name` must be new."""
         self.claim(name)
         try:
-            with files.draft(self._scratch_path(name)) as file:
+            with files.draft(self._scratch_path(name), mode) as file:
                 yield file
         finally:
             self.release(name)
@@ -90,9 +91,7 @@ class CacheWriter:
         entry = entry_path(self._folder, name)
         if found := intact(entry):
             return found.summary
-        with self.scratch(files.unique_name()) as file:
-            usual = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
-            _set_mode(file, usual & stat.S_IRWXU)
+        with self.scratch(files.unique_name(), 0o600) as file:
             writer = entries.Writer(file, name)
             for record in records:  # Outside naming(): the user's own OSErrors come from here.
                 with files.naming(entry):
@@ -100,12 +99,18 @@ class CacheWriter:
             inputs, paths = made_from()
             with files.naming(entry):
                 summary = writer.finish(inputs)
-                _set_mode(file, self._access.restrict(file.name, usual, paths))
+                _set_mode(file, self._access.restrict(file.name, self._usual_mode, paths))
             while not files.publish(file, entry, keep=intact):
                 if found := intact(entry):  # Another job was faster.
                     return found.summary
             Path(damage_mark(entry)).unlink(missing_ok=True)
         return summary
+
+    @functools.cached_property
+    def _usual_mode(self) -> int:
+        """What the umask or the folder's default gives a new file."""
+        with self.scratch(files.unique_name()) as file:
+            return stat.S_IMODE(os.fstat(file.fileno()).st_mode)
 
     def _scratch_path(self, name: str) -> Path:
         return self._scratch / f"{name}.part"
