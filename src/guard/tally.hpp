@@ -21,7 +21,7 @@ class Tally {
 
   /// Sends what has become due. Returns whether sum() is whole.
   bool advance(Position me, std::uint64_t own, Send send) {
-    const int steps = std::bit_width(static_cast<unsigned>(me.size - 1));
+    const int steps = 32 - std::countl_zero(static_cast<std::uint32_t>(me.size - 1));
     const auto window = [&](int step) { return ((me.size - 1) >> (steps - step)) + 1; };
     for (; step_ < steps; ++step_) {
       if (sent_ == step_) {

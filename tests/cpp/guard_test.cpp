@@ -3,11 +3,13 @@
 
 #include <gmock/gmock.h>
 
+#include <bit>
 #include <latch>
 #include <numeric>
 #include <random>
 #include <thread>
 
+#include "guard/tally.hpp"
 #include "ranks.hpp"
 
 namespace instep::test {
@@ -193,6 +195,59 @@ TEST_P(GuardTest, AStreamCycleThroughThreeGroupsIsADeadlock) {
     const auto error = thrown_by<DeadlockError>([&] { rank.read_until_aborted(); });
     EXPECT_THAT(error.ranks(), ElementsAre(0, 1, 2));
     EXPECT_THAT(error.what(), AllOf(HasSubstr("pair 0"), HasSubstr("pair 1"), HasSubstr("pair 2")));
+  });
+}
+
+TEST(Guard, ATallyCountsEachRankOnceInLogarithmicSteps) {
+  for (int size = 2; size <= 64; ++size) {
+    std::vector<detail::Tally> tallies(static_cast<std::size_t>(size));
+    const auto of = [&](int rank) -> detail::Tally& {
+      return tallies[static_cast<std::size_t>(rank)];
+    };
+    const auto own = [](int rank) { return std::uint64_t{1} << static_cast<unsigned>(rank); };
+    const int steps = 32 - std::countl_zero(static_cast<std::uint32_t>(size - 1));
+    int packets = 0;
+    const auto send = [&](int to, int step, std::uint64_t sum) {
+      of(to).take(step, sum);
+      ++packets;
+    };
+    for (int turn = 0; turn <= steps; ++turn) {
+      for (int rank = 0; rank < size; ++rank) of(rank).advance({rank, size}, own(rank), send);
+    }
+    EXPECT_EQ(packets, size * steps);
+    for (int rank = 0; rank < size; ++rank) {
+      EXPECT_EQ(std::popcount(of(rank).sum(own(rank))), size);
+    }
+  }
+}
+
+TEST(Guard, RanksThatTallyAgreeThoughTheRootHasLeft) {
+  std::latch root_has_left(1);
+  run_ranks(dealt(6, 4), [&](Group& job) {
+    const GuardedRank rank(job);
+    if (job.rank() != 0) root_has_left.wait();
+    const auto call = rank.launch(rank.world, GuardedRank::call(Operation::broadcast, 4), true);
+    if (job.rank() == 0) {
+      rank->close();
+      root_has_left.count_down();
+    }
+    rank->await_agreement(call, [] { return false; });
+    EXPECT_EQ(Guard::is_agreed(call), job.rank() != 0);
+  });
+}
+
+TEST(Guard, ATallyOfManyCallsFindsTheOneThatDiffers) {
+  run_ranks(dealt(7, 5), [](Group& job) {
+    const GuardedRank rank(job);
+    const auto error = thrown_by<MismatchError>([&] {
+      for (std::uint64_t step = 0; step < 300; ++step) {
+        const std::uint64_t count = step == 200 && job.rank() == 3 ? 1 : step;
+        rank.launch(rank.world, GuardedRank::call(Operation::all_reduce, count), true);
+      }
+      rank->end_read();
+    });
+    EXPECT_THAT(error.ranks(), ElementsAre(3));
+    EXPECT_THAT(error.what(), HasSubstr("at call 201"));
   });
 }
 

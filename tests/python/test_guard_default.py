@@ -142,6 +142,18 @@ def test_a_slow_callback_is_no_deadlock():
     assert guarded(job) == [2, 2]
 
 
+def test_a_monitored_barrier_that_fails_ends_nothing_else():
+    def job(rank):
+        probe = dist.new_group()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="Rank 1 failed to pass monitoredBarrier"):
+                dist.monitored_barrier(probe, timedelta(seconds=0.2))
+        dist.all_reduce(total := torch.ones(1))
+        return total.item()
+
+    assert guarded(job) == [2, 2]
+
+
 def test_a_destroyed_group_gives_back_its_threads():
     def job(_rank):
         counts = []

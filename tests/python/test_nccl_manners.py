@@ -1,15 +1,18 @@
 """The stand-in with NCCL's bad manners, under the guard, in init(), and in instep's own calls."""
 
+import inspect
 import os
 import pickle
 import signal
 import time
+import types
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.distributed_c10d import _get_default_store
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -138,7 +141,8 @@ def test_crossed_groups_among_ranks_that_tally():
 def test_init_binds_the_device_and_stands_in_for_nccl():
     def job(rank):
         pretend_gpus("ab", chosen=1 - rank)
-        standin.choose_device_like_new_nccl()
+        if hasattr(dist.distributed_c10d._DistributedBackendOptions, "process_group"):
+            standin.choose_device_like_new_nccl()
         standin.connect_like_nccl()
         instep.init(timeout=20)
         own = torch.ones(1).to(f"standin:{1 - rank}")
@@ -152,6 +156,23 @@ def test_init_binds_the_device_and_stands_in_for_nccl():
         dist.barrier() if rank else dist.all_reduce(torch.ones(1))
 
     expect(with_init(job, launch), instep.MismatchError, None, "barrier()", "all_reduce(")
+
+
+def test_a_mesh_splits_the_bound_group():
+    if "accelerator" not in inspect.getsource(dist.split_group):
+        pytest.skip("this torch splits groups on CUDA alone")
+
+    def job(rank):
+        pretend_gpus("ab")
+        torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(uuid=rank)
+        instep.init()
+        group = init_device_mesh("standin", (2, 2)).get_group(1)
+        dist.all_reduce(value := torch.tensor([rank]).to(f"standin:{rank % 2}"), group=group)
+        dist.barrier(group)
+        return value.item(), instep.all_gather(rank, group=group), dist.get_backend(group)
+
+    expected = [(1, [0, 1], "standin")] * 2 + [(5, [2, 3], "standin")] * 2
+    assert with_init(job, ranks=4) == expected
 
 
 @pytest.mark.skipif(not hasattr(dist, "set_timeout"), reason="this torch cannot set the stand-in's")

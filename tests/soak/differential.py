@@ -242,7 +242,8 @@ def run_program(seed, groups, role, for_guard):
             [(view.storage_offset(), len(view), *view.stride()) for view in side]
             for side in (call.outputs, call.inputs)
         ]
-        if role != "instep" and (role != "guarded" or overlaps):
+        # Gloo's reduce works in the inputs too.
+        if role != "instep" and (role != "guarded" or overlaps or name == "reduce"):
             call, write_back = on_copies(call)
             writes.append(write_back)
         program.make(call, "blocking" if role == "reference" else style)

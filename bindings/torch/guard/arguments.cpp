@@ -107,7 +107,7 @@ at::Tensor Signature::own_tensor(Arguments arguments) const {
 }
 
 bool Signature::is_synchronous(Arguments arguments) const {
-  return async_ ? !arguments[*async_].toBool() : op_.form == Operator::Form::monitored;
+  return async_ && !arguments[*async_].toBool();
 }
 
 std::optional<Timeout> Signature::timeout(Arguments arguments) const {

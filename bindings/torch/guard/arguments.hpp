@@ -53,6 +53,7 @@ class Signature {
   /// Whether the caller has asked to wait for the call, or to have its stream do so.
   [[nodiscard]] bool is_synchronous(Arguments arguments) const;
   [[nodiscard]] bool is_barrier() const { return op_.operation == detail::Operation::barrier; }
+  [[nodiscard]] bool is_monitored() const { return op_.form == Operator::Form::monitored; }
   [[nodiscard]] bool is_message() const { return tag_.has_value(); }
   [[nodiscard]] std::optional<Timeout> timeout(Arguments arguments) const;
 

@@ -8,23 +8,26 @@
 namespace instep::adapter {
 namespace {
 
-/// An argument is a tensor, a list of them or a list of such lists.
+// NOLINTBEGIN(misc-no-recursion): an argument is a tensor, a list of them or a list of such lists.
 bool has_tensor(const c10::IValue& value, detail::FunctionRef<bool(const at::Tensor&)> test) {
   if (value.isTensor()) return value.toTensor().layout() == at::kStrided && test(value.toTensor());
-  return value.isList() && std::ranges::any_of(value.toListRef(), [&](const c10::IValue& each) {
-           return has_tensor(each, test);
-         });
+  if (!value.isList()) return false;
+  for (const c10::IValue& each : value.toListRef()) {  // NOLINT(readability-use-anyofallof)
+    if (has_tensor(each, test)) return true;
+  }
+  return false;
 }
 
 c10::IValue with_tensors(const c10::IValue& value,
                          detail::FunctionRef<at::Tensor(const at::Tensor&)> replace) {
   if (value.isTensor()) return replace(value.toTensor());
   if (!value.isList()) return value;
-  c10::impl::GenericList list = value.toList().copy();
+  const c10::impl::GenericList list = value.toList().copy();
   for (std::size_t at = 0; at < list.size(); ++at)
     list.set(at, with_tensors(list.get(at), replace));
   return list;
 }
+// NOLINTEND(misc-no-recursion)
 
 }  // namespace
 

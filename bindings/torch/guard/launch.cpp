@@ -14,6 +14,7 @@ struct Manner {
   bool is_message;
   bool is_barrier;
   bool is_synchronous;
+  bool is_monitored = false;
 };
 
 /// One call of an operator, from its entry to its work.
@@ -57,6 +58,8 @@ class Launch {
  private:
   WorkHandle on_host(detail::GuardedCall&& request, std::shared_ptr<Copies> copies) {
     const auto call = guard_.begin(route_.group, std::move(request));
+    // Gloo watches this one itself, and programs catch its error and go on.
+    if (manner_.is_monitored) return backend_();
     const auto tracker = std::make_shared<HostTracker>();
     auto unless_launched = c10::make_scope_exit([&] { tracker->end(); });
     WorkHandle work;
@@ -179,7 +182,8 @@ void GuardedOperator::operator()(const c10::OperatorHandle& op, c10::DispatchKey
 
   const Manner manner{.is_message = signature_.is_message(),
                       .is_barrier = signature_.is_barrier(),
-                      .is_synchronous = signature_.is_synchronous(arguments)};
+                      .is_synchronous = signature_.is_synchronous(arguments),
+                      .is_monitored = signature_.is_monitored()};
   const auto route = job->route(object_in<c10d::ProcessGroup>(signature_.group(arguments)),
                                 own.device().type(), !manner.is_message);
   auto call = route ? signature_.call(arguments, own, route->ranks) : std::nullopt;
