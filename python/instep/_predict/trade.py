@@ -35,9 +35,10 @@ def _direct(
             for view, tensor in zip(views, tensors, strict=True):
                 view.copy_(tensor)
         incoming = [_room(layout, device) for layout in layouts]
-    group = comm.device_group(device)
-    dist.all_to_all([flat for flat, _ in incoming], [flat for flat, _ in outgoing], group=group)
-    return [views for _, views in incoming]
+    with comm.on_device(name, device) as group:
+        dist.all_to_all([flat for flat, _ in incoming], [flat for flat, _ in outgoing], group=group)
+    with comm.agree(name):
+        return [views for _, views in incoming]
 
 
 def _room(
