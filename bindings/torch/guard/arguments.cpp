@@ -43,19 +43,6 @@ Counts counts_of(const c10::IValue& blocks, const c10::IValue* splits, int ranks
 
 }  // namespace
 
-void describe_tensor(detail::GuardedCall& call, const at::Tensor& own) {
-  const auto [dtype, count] = part_of(own);
-  call.count = count;
-  call.summary.set_buffer(
-      {nullptr, count, dtype, dtype == DType::bytes ? at::IntArrayRef() : own.sizes()});
-  if (own.is_sparse()) call.summary.set_label("all_reduce() of a sparse tensor");
-}
-
-Op reduction_of(const c10d::ReduceOp& op) {
-  // A factor applies to the rank's own input, so it need not be alike.
-  return op.op_ < c10d::ReduceOp::PREMUL_SUM ? op_of(op) : Op::sum;
-}
-
 std::span<const Operator> c10d_operators() {
   using enum detail::Operation;
   using enum Operator::Form;
@@ -100,10 +87,10 @@ Signature::Signature(const Operator& op, const c10::FunctionSchema& schema)
       input_splits_(place_of(schema, {"input_split_sizes"})),
       output_splits_(place_of(schema, {"output_split_sizes"})) {}
 
-at::Tensor Signature::own_tensor(Arguments arguments) const {
+const at::Tensor* Signature::own_tensor(Arguments arguments) const {
   const c10::IValue& own = arguments[op_.own];
-  if (own.isTensor()) return own.toTensor();
-  return own.toListRef().empty() ? at::Tensor() : own.toListRef().front().toTensor();
+  if (own.isTensor()) return &own.toTensor();
+  return own.toListRef().empty() ? nullptr : &own.toListRef().front().toTensor();
 }
 
 bool Signature::is_synchronous(Arguments arguments) const {
@@ -120,7 +107,13 @@ std::optional<detail::GuardedCall> Signature::call(Arguments arguments, const at
   detail::GuardedCall call;
   detail::Summary& summary = call.summary;
   summary.operation = op_.operation;
-  if (!is_barrier()) describe_tensor(call, own);
+  if (!is_barrier()) {
+    const auto [dtype, count] = part_of(own);
+    call.count = count;
+    summary.set_buffer(
+        {nullptr, count, dtype, dtype == DType::bytes ? at::IntArrayRef() : own.sizes()});
+  }
+  if (own.is_sparse()) summary.set_label("all_reduce() of a sparse tensor");
   if (op_.form == Operator::Form::monitored) summary.set_label("monitored_barrier()");
   if (op_.form == Operator::Form::from_any) summary.root = any_source;
   if (op_.form == Operator::Form::coalesced) {
@@ -128,8 +121,11 @@ std::optional<detail::GuardedCall> Signature::call(Arguments arguments, const at
       call.coalesced.push_back(part_of(further.toTensor()));
     }
   }
-  if (reduction_)
-    summary.reduction = reduction_of(object_in<c10d::ReduceOp>(arguments[*reduction_]));
+  if (reduction_) {
+    // A factor applies to the rank's own input, so it need not be alike.
+    const auto& op = object_in<c10d::ReduceOp>(arguments[*reduction_]);
+    summary.reduction = op.op_ < c10d::ReduceOp::PREMUL_SUM ? op_of(op) : Op::sum;
+  }
   if (tag_) summary.tag = arguments[*tag_].toInt();
   if (root_) {
     const std::int64_t root = arguments[*root_].toInt();

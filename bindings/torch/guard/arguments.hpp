@@ -4,7 +4,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <span>
-#include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "instep/detail/guard.hpp"
 
@@ -28,9 +27,6 @@ Object& object_in(const c10::IValue& argument) {
   return *c10::static_intrusive_pointer_cast<Object>(argument.toObjectRef().getSlot(0).toCapsule());
 }
 
-void describe_tensor(detail::GuardedCall& call, const at::Tensor& own);
-Op reduction_of(const c10d::ReduceOp& op);
-
 /// Those of every supported release of torch.
 std::span<const Operator> c10d_operators();
 
@@ -48,8 +44,8 @@ class Signature {
     return std::span(stack).last(size_);
   }
   [[nodiscard]] const c10::IValue& group(Arguments arguments) const { return arguments[group_]; }
-  /// Undefined if the list that should hold it is empty.
-  [[nodiscard]] at::Tensor own_tensor(Arguments arguments) const;
+  /// Null if the list that should hold it is empty. It lasts until the arguments change.
+  [[nodiscard]] const at::Tensor* own_tensor(Arguments arguments) const;
   /// Whether the caller has asked to wait for the call, or to have its stream do so.
   [[nodiscard]] bool is_synchronous(Arguments arguments) const;
   [[nodiscard]] bool is_barrier() const { return op_.operation == detail::Operation::barrier; }

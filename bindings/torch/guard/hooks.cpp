@@ -64,13 +64,6 @@ void hook_calls() {
   for (const Operator& op : c10d_operators()) {
     const auto known = c10::Dispatcher::singleton().findSchema({c10::str("c10d::", op.name), ""});
     if (!known) continue;
-    try {
-      if (op.name == std::string_view("allreduce_")) {
-        c10d->impl(op.name, TORCH_FN(all_reduce));
-        continue;
-      }
-    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a torch with other arguments.
-    }
     c10d->impl(op.name, torch::CppFunction::makeFromBoxedFunctor(
                             std::make_unique<GuardedOperator>(Signature(op, known->schema()))));
   }

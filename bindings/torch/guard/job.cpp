@@ -91,7 +91,7 @@ void GuardedJob::remove_group(const ProcessGroup& group) {
   lock.unlock();
 }
 
-GuardedJob::DeviceBackend GuardedJob::backend_of(Known& known, c10::DeviceType device) const {
+GuardedJob::DeviceBackend GuardedJob::backend_of(Known& known, c10::DeviceType device) {
   c10d::ProcessGroup& group = *known.group;
   const auto backend = group.getBackend(device);
   for (const auto& [other, same] : known.by_device) {
@@ -104,7 +104,8 @@ GuardedJob::DeviceBackend GuardedJob::backend_of(Known& known, c10::DeviceType d
   const bool is_own = dynamic_cast<Backend*>(backend.get()) != nullptr;
   return {.backend = backend,
           .is_guarded = !is_own && (is_gloo || all_backends_),
-          .on_host = serves_cpu || is_gloo};
+          .on_host = serves_cpu || is_gloo,
+          .turns = &turns_.emplace_back()};
 }
 
 /// At each call, since the program may change it. A backend need not have either method.

@@ -1,6 +1,8 @@
 // The guarded job of this process: its groups, and their backends.
 #pragma once
 
+#include <deque>
+
 #include "../backend.hpp"
 #include "trackers.hpp"
 #include "turns.hpp"
@@ -23,7 +25,7 @@ struct Route {
   bool is_first;            ///< Of this backend's collectives, in which NCCL connects.
   Timeout timeout;
   std::shared_ptr<Batch> batch;  ///< If the group is coalescing.
-  std::shared_ptr<Turns> turns;
+  Turns* turns;                  ///< They last as long as the job.
 };
 
 /// Safe on any thread.
@@ -55,7 +57,7 @@ class GuardedJob {
     c10::intrusive_ptr<c10d::Backend> backend;
     bool is_guarded;
     bool on_host;
-    std::shared_ptr<Turns> turns = std::make_shared<Turns>();
+    Turns* turns;
     bool has_connected = false;
     bool has_timeout = true;
     Timeout timeout = no_timeout;
@@ -72,12 +74,13 @@ class GuardedJob {
     std::shared_ptr<Batch> batch = nullptr;
   };
 
-  DeviceBackend backend_of(Known& known, c10::DeviceType device) const;
+  DeviceBackend backend_of(Known& known, c10::DeviceType device);
   void abort_backends();
 
   const bool all_backends_;
   std::mutex mutex_;
   std::unordered_map<const c10d::ProcessGroup*, Known> groups_;
+  std::deque<Turns> turns_;
   Timeout extension_{};
   std::unique_ptr<detail::Guard> guard_;  // Last, since its end awaits abort_backends().
 };

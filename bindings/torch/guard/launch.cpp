@@ -31,7 +31,7 @@ class Launch {
         backend_(backend),
         turn_(std::in_place, *route.turns, guard_) {}
 
-  /// Returns the work for the caller. `request` has the call's own timeout, if it has one.
+  /// Returns the work for the caller. `timeout` is the call's own.
   WorkHandle operator()(detail::GuardedCall&& request, std::optional<Timeout> timeout,
                         c10::Device device, std::shared_ptr<Copies> copies) {
     request.on_host = route_.on_host;
@@ -177,16 +177,17 @@ void GuardedOperator::operator()(const c10::OperatorHandle& op, c10::DispatchKey
   const auto pass_on = [&] { op.redispatchBoxed(keys_below(keys), stack); };
   auto job = GuardedJob::current();
   const Signature::Arguments arguments = signature_.arguments_on(*stack);
-  const at::Tensor own = signature_.own_tensor(arguments);
-  if (!job || !own.defined() || own.is_meta()) return pass_on();
+  const at::Tensor* const own = signature_.own_tensor(arguments);
+  if (!job || own == nullptr || !own->defined() || own->is_meta()) return pass_on();
+  const c10::Device device = own->device();
 
   const Manner manner{.is_message = signature_.is_message(),
                       .is_barrier = signature_.is_barrier(),
                       .is_synchronous = signature_.is_synchronous(arguments),
                       .is_monitored = signature_.is_monitored()};
   const auto route = job->route(object_in<c10d::ProcessGroup>(signature_.group(arguments)),
-                                own.device().type(), !manner.is_message);
-  auto call = route ? signature_.call(arguments, own, route->ranks) : std::nullopt;
+                                device.type(), !manner.is_message);
+  auto call = route ? signature_.call(arguments, *own, route->ranks) : std::nullopt;
   if (!route || !call) return pass_on();
 
   const auto backend = [&]() -> WorkHandle {
@@ -199,55 +200,12 @@ void GuardedOperator::operator()(const c10::OperatorHandle& op, c10::DispatchKey
   const auto copies = route->on_host
                           ? Copies::make(signature_.slots_on(*stack), call->summary, route->rank)
                           : nullptr;
-  WorkHandle work = launch(std::move(*call), signature_.timeout(arguments), own.device(), copies);
+  WorkHandle work = launch(std::move(*call), signature_.timeout(arguments), device, copies);
   if (work) stack->back().toObjectRef().setSlot(0, c10::IValue::make_capsule(std::move(work)));
   if (copies && op.schema().returns().size() == 2) {
     c10::IValue& outputs = torch::jit::peek(*stack, 0, 2);
     outputs = copies->restored(outputs);
   }
-}
-
-AllReduced all_reduce(c10::DispatchKeySet keys, at::TensorList tensors, const ProcessGroup& group,
-                      const c10::intrusive_ptr<c10d::ReduceOp>& reduction,
-                      const std::optional<at::Tensor>& indices, bool is_async,
-                      std::int64_t timeout) {
-  static const auto op =
-      c10::Dispatcher::singleton()
-          .findSchemaOrThrow("c10d::allreduce_", "")
-          .typed<AllReduced(at::TensorList, const ProcessGroup&,
-                            const c10::intrusive_ptr<c10d::ReduceOp>&,
-                            const std::optional<at::Tensor>&, bool, std::int64_t)>();
-  const auto pass_on = [&](at::TensorList given) {
-    return op.redispatch(keys_below(keys), given, group, reduction, indices, is_async, timeout);
-  };
-  auto job = GuardedJob::current();
-  if (!job || tensors.empty() || tensors.front().is_meta()) return pass_on(tensors);
-  const at::Tensor& own = tensors.front();
-  const auto route = job->route(*group, own.device().type(), true);
-  if (!route) return pass_on(tensors);
-
-  detail::GuardedCall call;
-  call.summary.operation = detail::Operation::all_reduce;
-  call.summary.reduction = reduction_of(*reduction);
-  describe_tensor(call, own);
-  AllReduced result;
-  std::vector<at::Tensor> replaced;
-  const auto backend = [&] {
-    result = pass_on(replaced.empty() ? tensors : replaced);
-    return std::move(std::get<WorkHandle>(result));
-  };
-  const Manner manner{.is_message = false, .is_barrier = false, .is_synchronous = !is_async};
-  Launch launch(std::move(job), *route, manner, backend);
-  std::shared_ptr<Copies> copies;
-  if (route->on_host && (tensors.size() > 1 || own.is_sparse() || !own.is_contiguous())) {
-    std::array<c10::IValue, 2> arguments{tensors, {}};
-    copies = Copies::make(arguments, call.summary, route->rank);
-    replaced = arguments.front().toTensorVector();
-  }
-  WorkHandle work =
-      launch(std::move(call), timeout < 0 ? std::nullopt : std::optional(Timeout(timeout)),
-             own.device(), copies);
-  return {copies ? tensors.vec() : std::move(std::get<0>(result)), std::move(work)};
 }
 
 std::string exchange_subject(std::string text) { return std::exchange(subject, std::move(text)); }

@@ -27,13 +27,6 @@ class GuardedOperator final : public c10::OperatorKernel {
   Signature signature_;
 };
 
-/// The kernel of the most frequent one. Boxing its arguments would cost as much as all the rest.
-using AllReduced = std::tuple<std::vector<at::Tensor>, WorkHandle>;
-AllReduced all_reduce(c10::DispatchKeySet keys, at::TensorList tensors, const ProcessGroup& group,
-                      const c10::intrusive_ptr<c10d::ReduceOp>& reduction,
-                      const std::optional<at::Tensor>& indices, bool is_async,
-                      std::int64_t timeout);
-
 /// Sets GuardedCall::subject for this thread's collectives, and returns the earlier one.
 std::string exchange_subject(std::string text);
 
