@@ -14,6 +14,7 @@ from instep import _core
 from instep._comm.communicator import SUM_TAG, Communicator
 from instep._comm.pool import Pool
 from instep._job.callbacks import with_collectives
+from instep._torch import c10d
 from instep._train.buckets import Bucket
 
 _CPU = torch.device("cpu")
@@ -116,7 +117,7 @@ class Finisher:
             dist.all_to_all(received, sent, group=group)
         for into, other in tree.last_additions:
             slices[into].add_(slices[other])
-        dist.all_gather_into_tensor(output, slices[0], group=group)
+        c10d.all_gather_into(output, slices[0], group)
 
 
 @functools.cache

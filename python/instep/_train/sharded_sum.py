@@ -17,7 +17,7 @@ from instep._comm.communicator import Communicator
 from instep._job.callbacks import with_collectives
 from instep._model.sharding import Sharding, ranks_of
 from instep._model.slots import nothing, wide
-from instep._torch import fsdp
+from instep._torch import c10d, fsdp
 from instep._train.buckets import Bucket
 from instep._train.micro_batches import Share
 from instep._train.pairwise_sum import Found, push, tree_of
@@ -224,9 +224,8 @@ class ShardedSum:
             getattr(comm.core, operation)(sent.cpu(), room, f"{self._name}()")
             received.copy_(room)
         else:
-            with with_collectives():
-                group = comm.device_group(piece.device)
+            with with_collectives(), comm.on_device(self._name, piece.device) as group:
                 if operation == "all_gather":
-                    dist.all_gather_into_tensor(received, sent, group=group)
+                    c10d.all_gather_into(received, sent, group)
                 else:
                     dist.all_to_all(list(received), list(sent), group=group)
