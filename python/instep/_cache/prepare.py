@@ -20,6 +20,7 @@ from instep._cache.sources import EntryNames, Source, list_sources, version_text
 from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._comm.watch import Watch
+from instep._job import surviving
 from instep._job.lookup import Group, communicator_of
 from instep._model.ddp import without_ddp, wrappers_among
 from instep._model.generators import Generators
@@ -43,6 +44,7 @@ class _Survey(NamedTuple):
         return sorted(at for name, at in first.items() if name not in self.found)
 
 
+@surviving.repeated
 def prepare(
     sources: Iterable[Any],
     fn: Callable[[Any], Any],

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from instep._comm.communicator import Communicator
-from instep._loading.sampling import drawn_seed  # noqa: F401
 from instep._model.buffers import copy_buffers_from
 from instep._model.changes import Changes
 from instep._model.comparison import ROUNDING, require_same_values

@@ -96,8 +96,13 @@ class WindowBatches:
         self._fetcher = fetching.Fetcher(volumes, _first, seed=0)
         self.start(0)
 
-    def seed(self, seed: int) -> None:
-        self._fetcher.seeds = rng.Seeds(seed, "samples")
+    def seed(self, seed: int, first_volume: int) -> None:
+        self._fetcher.seeds = rng.Seeds(seed, "samples", first_volume)
+
+    @property
+    def count(self) -> int:
+        """Of the batches of the volumes so far."""
+        return self._last.batches.stop if self._last else 0
 
     def start(self, margin: int | list[int]) -> None:
         """From the first volume."""

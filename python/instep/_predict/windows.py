@@ -6,13 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
+from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
+from instep._job import surviving
 from instep._job.lookup import Group, communicator_of, position_in_job
 from instep._loading.same_data import SameData
+from instep._loading.sampling import drawn_seed
 from instep._predict import heads
 from instep._predict.canvas import Canvas, Post
-from instep._predict.replica import Replica, drawn_seed
+from instep._predict.one_by_one import Start, one_by_one
+from instep._predict.replica import Replica
 from instep._predict.stream import conclude, loop_body
 from instep._predict.window_batches import WindowBatches, one_or_each
 from instep._predict.window_run import NAME, PARTS, WindowRun
@@ -95,38 +100,51 @@ def predict_windows(
           resolution. `Compose.inverse` takes it back to its file's grid, and integers by their
           nearest neighbour. It does not undo `NormalizeIntensity`: scores have other units.
     """
-    comm = communicator_of(group)
-    with comm.agree(NAME) as call:
-        root = comm.check_root(root)
-        gaussian = checks.choice("mode", mode, ["constant", "gaussian"]) == "gaussian"
-        for each in post.values() if isinstance(post, Mapping) else [post] * (post is not None):
-            checks.function("post", each)
-        replica = Replica(fn, model, eval)
-        batches = WindowBatches(volumes, key, size, overlap, batch_size)
-        if margin is not None:
-            margin = one_or_each("margin", margin, lambda name, each: checks.integer(name, each, 0))
-            batches.start(margin)
-        call.count = drawn_seed(comm)
-        call.terms.update(root=root, gaussian=gaussian, margin=margin, post=post is not None)
-        call.terms.update(**batches.terms, **replica.terms)
-    batches.seed(call.count)
-    SameData(volumes, {}).require(comm, NAME)
-    replica.align(comm, NAME)
-    # Among many ranks, taking in all the scores is the root's share of the work.
-    spared = root if post is None and comm.size >= _MANY_RANKS else None
-    owners = [rank for rank in range(comm.size) if rank != spared]
-    is_shown = progress and (comm.size > 1 or position_in_job(None)[0] == 0)  # Inside prepare().
-    run = WindowRun(
-        comm,
-        root,
-        replica,
-        batches,
-        rng.Seeds(call.count, "model"),
-        functools.partial(Canvas, owners=owners, gaussian=gaussian, post=post),
-        functools.partial(heads.margin_of, callbacks=(fn, model)) if margin is None else None,
-        Progress(comm, NAME, batches.volumes, is_shown, PARTS),
-    )
-    return _results(run)
+
+    def begin(comm: Communicator, volumes: Any, root: int, start: Start | None) -> WindowRun:
+        with comm.agree(NAME) as call:
+            root = comm.check_root(root)
+            gaussian = checks.choice("mode", mode, ["constant", "gaussian"]) == "gaussian"
+            for each in post.values() if isinstance(post, Mapping) else [post] * (post is not None):
+                checks.function("post", each)
+            replica = Replica(fn, model, eval)
+            batches = WindowBatches(volumes, key, size, overlap, batch_size)
+            lost = None
+            if margin is not None:
+                lost = one_or_each(
+                    "margin", margin, lambda name, each: checks.integer(name, each, 0)
+                )
+                batches.start(lost)
+            call.count = drawn_seed(comm) if start is None else 0
+            call.terms.update(root=root, gaussian=gaussian, margin=lost, post=post is not None)
+            call.terms.update(**batches.terms, **replica.terms)
+        start = start or Start(call.count, 0, 0)
+        batches.seed(start.seed, start.volume)
+        SameData(volumes, {}).require(comm, NAME)
+        replica.align(comm, NAME)
+        # Among many ranks, taking in all the scores is the root's share of the work.
+        spared = root if post is None and comm.size >= _MANY_RANKS else None
+        owners = [rank for rank in range(comm.size) if rank != spared]
+        # Inside prepare(), every rank is alone.
+        is_shown = progress and (comm.size > 1 or position_in_job(None)[0] == 0)
+        return WindowRun(
+            comm,
+            root,
+            replica,
+            batches,
+            rng.Seeds(start.seed, "model", start.batch),
+            functools.partial(Canvas, owners=owners, gaussian=gaussian, post=post),
+            functools.partial(heads.margin_of, callbacks=(fn, model)) if margin is None else None,
+            Progress(comm, NAME, batches.volumes, is_shown, PARTS),
+        )
+
+    def one(comm: Communicator, root: int, start: Start) -> tuple[list[tuple[int, Any]], int]:
+        run = begin(comm, Subset(volumes, [start.volume]), root, start)
+        return list(_results(run)), run.batches.count
+
+    if member := surviving.member():
+        return one_by_one(member, volumes, root, group, one)
+    return _results(begin(communicator_of(group), volumes, root, None))
 
 
 def _results(run: WindowRun) -> Iterator[tuple[int, Any]]:

@@ -28,8 +28,8 @@ class Seeds:
     These do not before some 2^31 samples in all, since the epochs start far apart.
     """
 
-    def __init__(self, seed: int, purpose: str) -> None:
-        self._first = derive_seed(seed, purpose)
+    def __init__(self, seed: int, purpose: str, first_place: int = 0) -> None:
+        self._first = derive_seed(seed, purpose) + first_place
 
     def at(self, epoch: int, place: int) -> int:
         bits = (self._first + epoch * _GOLDEN + place) & _WORD

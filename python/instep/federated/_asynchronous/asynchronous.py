@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from torch import nn
 
 from instep._job.lookup import Group, communicator_of
+from instep._job.surviving import restart_after_a_loss
 from instep._support import checks
 from instep.federated._asynchronous.runner import Runner, Settings, Update
 from instep.federated._asynchronous.server import NAME
@@ -99,6 +100,7 @@ def asynchronous(
           time, and when the run ends, also by an error.
         - If a client changes a frozen parameter, the turns in progress are trained again.
     """
+    restart_after_a_loss()
     comm = communicator_of(group)
     with comm.agree(NAME) as call:
         on_server, on_clients = _both_sides(Latest() if strategy is None else strategy)

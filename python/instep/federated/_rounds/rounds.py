@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from instep._job.lookup import Group, communicator_of
+from instep._job.surviving import restart_after_a_loss
 from instep._support import checks
 from instep.federated._client import Train
 from instep.federated._remote import Remote, client_count
@@ -121,6 +122,7 @@ def rounds(
           not frozen, and a DDP wrapper are refused. What rounding cuts off a 16-bit float is
           carried into the next round.
     """
+    restart_after_a_loss()
     comm = communicator_of(group)
     with comm.agree(NAME) as call:
         replica = Replica(model, local, checkpoint is not None)
