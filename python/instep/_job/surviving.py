@@ -7,7 +7,7 @@ import contextlib
 import functools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from instep._job import by_value, job, lookup
 from instep._support.rng import RandomState
@@ -44,7 +44,7 @@ def recorded(attempt: Callable[[], T], *, is_step: bool = False) -> T:
     if (key := own.script.next_key()) is None:
         return call(attempt, is_step=is_step)
     if own.is_replaying:
-        return _adopted(pickle.loads(own.await_for(lambda: own.folder.get(f"result.{key}"))))
+        return cast(T, _replayed(own, key))
 
     def noting() -> tuple[T, RandomState]:
         return attempt(), RandomState()
@@ -58,7 +58,7 @@ def recorded(attempt: Callable[[], T], *, is_step: bool = False) -> T:
 def once(run: Callable[[Callable[[], Any]], Any], fn: Callable[[], T]) -> T:
     """`run` has rank 0 call its argument. All get its draws too, since any may be rank 0 next."""
     if (own := member()) is None:
-        return run(fn)  # type: ignore[no-any-return]
+        return cast(T, run(fn))
     key = own.script.next_key()
 
     def noting() -> tuple[T, RandomState]:
@@ -70,8 +70,8 @@ def once(run: Callable[[Callable[[], Any]], Any], fn: Callable[[], T]) -> T:
         return found
 
     if key and own.is_replaying:
-        return _adopted(pickle.loads(own.await_for(lambda: own.folder.get(f"result.{key}"))))
-    return _adopted(call(lambda: run(noting)))
+        return cast(T, _replayed(own, key))
+    return cast(T, _adopted(call(lambda: run(noting))))
 
 
 def repeated(fn: Callable[P, T]) -> Callable[P, T]:
@@ -134,6 +134,10 @@ def plain_pass() -> Iterator[bool]:
             yield skips
         finally:
             own.folder.create(f"pass.{key}", b"%d" % (own.script.calls - before))
+
+
+def _replayed(own: "Member", key: str) -> Any:
+    return _adopted(pickle.loads(own.await_for(lambda: own.folder.get(f"result.{key}"))))
 
 
 def _adopted(found: tuple[T, RandomState]) -> T:

@@ -42,7 +42,8 @@ def broadcast(value: T, *, root: int = 0, group: Group = None) -> T:
             no memory for it. That rank gets its own exception, and the group stays usable.
         MismatchError: The ranks name different roots.
     """
-    return surviving.recorded(lambda: communicator_of(group).broadcast("broadcast", value, root))
+    sent: T = surviving.recorded(lambda: communicator_of(group).broadcast("broadcast", value, root))
+    return sent
 
 
 def gather(value: T, *, root: int = 0, group: Group = None) -> list[T] | None:
