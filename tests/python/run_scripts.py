@@ -103,7 +103,7 @@ def whole_job():
         reach("windows", int(batch.max()))
         return batch * torch.rand(())
 
-    outputs = instep.predict(scores, data, batch_size=5, eval=False, progress=False)
+    outputs = instep.predict(scores, data, batch_size=4, eval=False, progress=False)
     volumes = [torch.full((1, 9), float(n)) for n in range(3)]
     blended = [
         checksum(x) for _, x in instep.predict_windows(windows, volumes, size=4, progress=False)

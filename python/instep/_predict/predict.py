@@ -12,7 +12,7 @@ from instep._comm.communicator import Communicator
 from instep._comm.progress import Progress
 from instep._comm.watch import Watch
 from instep._job import surviving
-from instep._job.lookup import Group, communicator_of, position_in_job
+from instep._job.lookup import Group, communicator_of
 from instep._loading import fetching, sampling
 from instep._loading.same_data import SameData
 from instep._predict import outputs
@@ -50,7 +50,8 @@ def predict(
         model: A module that `fn` calls; only needed if `fn` finds it in a roundabout way. All such
             modules get rank 0's buffers, and their DDP wrappers do not communicate. FSDP may have
             sharded them.
-        root: The rank of `group` that gets the outputs, or None for all.
+        root: The rank of `group` that gets the outputs, or None for all. Under `instep run` all
+            get them, since a root could die with them.
         eval: Whether the modules that `fn` calls run in eval mode. Their modes are restored.
         progress: Whether to show a bar on a terminal.
         group: A torch process group; by default all ranks.
@@ -84,11 +85,7 @@ def predict(
     data_loader_args.update(batch_size=batch_size, model=model, eval=eval, progress=progress)
     if not surviving.member():
         return _predict(fn, dataset, root, group, data_loader_args)
-    # All ranks get the outputs, since the root may be another by the time they are whole.
-    root = None if root is None else checks.integer("root", root, 0)
-    found = surviving.recorded(lambda: _predict(fn, dataset, None, group, data_loader_args))
-    rank, size = position_in_job(group)
-    return found if root is None or min(root, size - 1) == rank else None
+    return surviving.recorded(lambda: _predict(fn, dataset, None, group, data_loader_args))
 
 
 def _predict(fn: Any, dataset: Any, root: int | None, group: Group, options: dict[str, Any]) -> Any:
