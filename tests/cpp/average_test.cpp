@@ -164,7 +164,8 @@ TEST(PushSum, ConservesMassWhateverTheStepCounts) {
   run_ranks(5, [](Group& group) {
     std::vector<double> values(5000, group.rank());
     const std::vector<Buffer> model{std::span(values)};
-    detail::PushSum gossip(group, {1, 2, 4}, 1, 1, 2, {});
+    detail::PushSum gossip(group, {1, 2, 4}, std::vector<double>(5, 1), 1,
+                           {.share = 1, .receipt = 2, .notice = 3}, {});
     gossip.start_from(model);
     for (int step = 0; step < 30 * group.rank(); ++step) EXPECT_TRUE(gossip.step(model));
     gossip.finish(model);
