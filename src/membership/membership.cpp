@@ -35,13 +35,20 @@ std::optional<Record> read_key(KeyStore& store, const std::string& key) {
 
 std::string launcher_of(const std::string& id) { return id.substr(0, id.rfind('-')); }
 
+bool accuses_host_of(const CheckIn& accuser, const std::string& id) {
+  return std::ranges::any_of(accuser.accused,
+                             [&](auto& each) { return launcher_of(each) == launcher_of(id); });
+}
+
 /// Across a broken link each side accuses the other, so the proposer's word counts first.
 std::set<std::string> accused_among(const CheckIns& present, const std::string& proposer) {
-  const MemberIds& own = present.at(proposer).accused;
-  std::set<std::string> accused(own.begin(), own.end());
+  const CheckIn& own = present.at(proposer);
+  std::set<std::string> accused(own.accused.begin(), own.accused.end());
   for (const auto& [id, theirs] : present) {
     if (accused.contains(id)) continue;
-    if (std::ranges::count(theirs.accused, proposer) != 0) {
+    const bool is_cut_off = launcher_of(id) != launcher_of(proposer) && accuses_host_of(own, id) &&
+                            accuses_host_of(theirs, proposer);
+    if (is_cut_off || std::ranges::count(theirs.accused, proposer) != 0) {
       accused.insert(id);
     } else {
       accused.insert(theirs.accused.begin(), theirs.accused.end());
@@ -115,7 +122,11 @@ std::optional<View> Membership::decide(const View& view, bool is_overdue) {
   if (auto decided = this->view(view.number + 1)) return decided;
   CheckIns present;
   for (const std::string& id : view.members) {
-    if (auto theirs = read_key<CheckIn>(*store_, check_in_key(view, id))) present[id] = *theirs;
+    auto theirs = read_key<CheckIn>(*store_, check_in_key(view, id));
+    if (!theirs) continue;
+    // A death says nothing about a link.
+    std::erase_if(theirs->accused, [&](auto& each) { return how_gone(each).has_value(); });
+    present[id] = *std::move(theirs);
   }
   if (!present.contains(id_) || present[id_].progress == no_progress) return std::nullopt;
   const std::set<std::string> accused = accused_among(present, id_);

@@ -78,6 +78,13 @@ TEST(Membership, OfTwoSidesOfABrokenLinkOneGoesOn) {
   EXPECT_EQ(job.next("a-1", {.accused = {"b-0"}}), (MemberIds{"b-0", "b-1"}));
 }
 
+TEST(Membership, ADeathOnEachHostIsNoBrokenLink) {
+  const StartedJob job;
+  for (const char* id : {"a-1", "b-0"}) job.process("launcher").note_gone(id, "was killed");
+  EXPECT_EQ(job.next("a-0", {.accused = {"b-0"}}), MemberIds());
+  EXPECT_EQ(job.next("b-1", {.accused = {"a-1"}}), (MemberIds{"a-0", "b-1"}));
+}
+
 TEST(Membership, NewcomersJoinOnlyTheirLoopAndOnlyIfAllAreBetweenSteps) {
   for (const bool all_admit : {true, false}) {
     const StartedJob job;

@@ -232,7 +232,7 @@ class Member:
         blames = isinstance(error, LOSSES) and FOLLOWED not in str(error)
         accused = [last.members[rank] for rank in error.ranks] if error and blames else []
         self.membership.check_in(last, self._progress, accused, loop)
-        if self._progress == _NO_PROGRESS:
+        if self._progress == _NO_PROGRESS or self.membership.how_gone(self.id):
             _exit(REPLACE)
         if error and self._comm:
             self._comm.abandon(FOLLOWED)  # Another rank may be waiting for this one's message.
