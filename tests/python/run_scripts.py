@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import instep
+from instep._job import job
 from instep._torch.objects import checksum
 
 NAME, FOLDER, *FAULTS = sys.argv[1:]
@@ -33,8 +34,11 @@ def reach(place, count=0):
 
 def await_newcomers():
     """Keeps the job from ending before they have come."""
-    if FAULTS and instep.world_size() < int(os.environ.get("RANKS", 0)):
+    own = job.current().member
+    for _ in range(300 if FAULTS and instep.world_size() < int(os.environ.get("RANKS", 0)) else 0):
         time.sleep(0.1)
+        if any(own.membership.candidates(own.view, loop) for loop in range(1, 20)):
+            break
 
 
 def report(*values):
@@ -117,6 +121,18 @@ def training(**options):
     if NAME.startswith("sharded") and instep.world_size() > 1:
         torch.distributed.fsdp.fully_shard(model)
     report(train(model, data, int(os.environ.get("EPOCHS", 6)), **options), digest(model))
+
+
+def on_standin():
+    def all_to_all(*args, **kwargs):
+        reach("sum")
+        return plain(*args, **kwargs)
+
+    plain, torch.distributed.all_to_all = torch.distributed.all_to_all, all_to_all
+    torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+    torch.manual_seed(0)
+    model, data = network().to("standin"), torch.randn(36, 4).to("standin")
+    report(train(model, data, 6), digest(model))
 
 
 def sharded():

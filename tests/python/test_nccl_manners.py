@@ -218,15 +218,19 @@ def test_another_custom_backend_keeps_its_device(name):
 
 def own_calls():
     rank, model = instep.rank(), nn.Linear(3, 2).to("standin")
+    step = next(iter(instep.Steps(range(2), global_batch_size=2, micro_batch_size=1)))
     return {
         "gather_rows": lambda: instep.gather_rows(ones(1 + rank, 2)),
         "all_gather_rows": lambda: instep.all_gather_rows(ones(2, 2)),
         "global_step": lambda: instep.global_step(model, [([rank], ones(1, 3))], torch.sum),
         "average": lambda: federated.average(model, 1),
+        "backward": lambda: step.backward(model, lambda _: model(ones(1, 3)).sum()),
     }
 
 
-@pytest.mark.parametrize("name", ["gather_rows", "all_gather_rows", "global_step", "average"])
+@pytest.mark.parametrize(
+    "name", ["gather_rows", "all_gather_rows", "global_step", "average", "backward"]
+)
 @pytest.mark.parametrize("env", [{}, GUARD], ids=["unguarded", "guarded"])
 def test_a_death_in_one_of_insteps_calls_on_the_device_leaves_nothing_hanging(name, env):
     def job():

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import standin
 from harness import ROOT, command, free_port
 from linked_hosts import LinkedHosts, is_possible
 
@@ -55,6 +56,21 @@ def test_each_workflow_goes_on_after_a_death_also_rank_0s(tmp_path):
     status = command(sys.executable, "-m", "instep", "status", "--job", tmp_path / "job").stdout
     assert status.count("lost rank") == 5 and "ended with status 0" in status
     assert {each.stat().st_mode & 0o777 for each in (tmp_path / "job").iterdir()} == {0o700}
+
+
+@pytest.mark.slow
+def test_nccl_is_aborted_and_made_again_for_each_group(tmp_path):
+    def on_standin(folder, *faults, ranks):
+        line = words("on_standin", folder, *faults, ranks=ranks)[len(RUN) :]
+        launcher = sys.executable, SCRIPTS.with_name("run_on_standin.py"), "run"
+        log = command(*launcher, *line, env={"RANKS": str(ranks)}, limit=120).stderr
+        return (folder / "result").read_text(), log
+
+    standin.build()
+    faults = "sum:0:1:SIGKILL", "forward:9:0:SIGKILL"
+    result, log = on_standin(tmp_path / "disturbed", *faults, ranks=2)
+    assert result == on_standin(tmp_path / "alone", ranks=1)[0]
+    assert log.count("lost rank") == log.count("joined; going on") == 2
 
 
 @pytest.mark.slow

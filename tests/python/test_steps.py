@@ -5,6 +5,7 @@ import ctypes
 import io
 import itertools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -338,7 +339,7 @@ def test_a_devices_backend_carries_the_sum_and_a_lack_of_memory_leaves_nobody_in
         for allocations in itertools.count():
             standin.fail_allocation(allocations if is_short else -1)
             try:
-                with torch.profiler.profile() as profile:
+                with mock.patch.object(dist, "all_to_all", wraps=dist.all_to_all) as trade:
                     step.backward(model, lambda batch: model(batch.to("standin")).sum())
             except (torch.OutOfMemoryError, instep.RemoteError) as error:
                 assert isinstance(error, instep.RemoteError) != is_short
@@ -346,7 +347,7 @@ def test_a_devices_backend_carries_the_sum_and_a_lack_of_memory_leaves_nobody_in
             else:
                 break
         standin.fail_allocation(-1)
-        assert "c10d::alltoall_" in {event.name for event in profile.events()}
+        assert trade.called
         torch.testing.assert_close(model.weight.grad.cpu()[0], small_data()[:5].mean(0))
         return allocations
 

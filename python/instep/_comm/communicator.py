@@ -109,11 +109,13 @@ class Communicator:
 
     def await_device(self, name: str, device: torch.device) -> None:
         """After calls of `device_group`, which would wait for ever for a rank that has died."""
-        if device == c10d.CPU:
-            return
-        event = torch.accelerator.current_stream(device).record_event()
+        if device != c10d.CPU:
+            self.watch(name, torch.accelerator.current_stream(device).record_event().synchronize)
+
+    def watch(self, name: str, work: Callable[[], None]) -> None:
+        """Runs on another thread what may block behind a call of `device_group`."""
         try:
-            self.core.watch(event.synchronize, f"{name}()")
+            self.core.watch(work, f"{name}()")
         except _FATAL:
             if (group := self.torch_group) is not None:
                 c10d.abort_device_backends(group)

@@ -1,6 +1,5 @@
 """Adds up the ranks' parts of a bucket. The core does that on the CPU, and a device by its plan."""
 
-import contextlib
 import functools
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +12,7 @@ from torch import Tensor
 from instep import _core
 from instep._comm.communicator import SUM_TAG, Communicator
 from instep._comm.pool import Pool
-from instep._job.callbacks import with_collectives
+from instep._support.errors import Error
 from instep._torch import c10d
 from instep._train.buckets import Bucket
 
@@ -36,6 +35,7 @@ class Finisher:
         self._begun: list[Future[None]] = []
         self._streams: dict[torch.device, torch.Stream] = {}
         self._devices: set[torch.device] = set()
+        self._failure: Error | None = None
         self._scratch: dict[Any, Tensor] = {}
         self._stages: dict[torch.dtype, list[Tensor]] = {}
         for each in sorted(buckets, key=lambda x: -x.length) if comm.size > 1 else ():
@@ -54,15 +54,15 @@ class Finisher:
         if self._comm.size == 1:
             return
         if not bucket.is_staged:
-            self._devices.add(bucket.device)
-            with with_collectives(), self._stream_for(bucket.device, aside):
-                return self._on_device(bucket, own, output)
+            return self._launch(bucket, own, output, aside)
         if not aside and self._thread is None:
             return self._by_core(bucket, own, output)
         self._thread = self._thread or ThreadPoolExecutor(1, "instep-sum")
         self._begun.append(self._thread.submit(self._by_core, bucket, own, output))
 
     def wait(self) -> None:
+        if self._failure is not None:
+            raise self._failure
         while self._streams:
             device, stream = self._streams.popitem()
             torch.accelerator.current_stream(device).wait_stream(stream)
@@ -75,12 +75,31 @@ class Finisher:
                 self._begun.pop(0).result()
             thread.shutdown()
 
-    def _stream_for(self, device: torch.device, aside: bool) -> Any:
+    def _launch(self, bucket: Bucket, own: list[Tensor], output: Tensor, aside: bool) -> None:
+        """Watched, since a kernel's launch can block behind a call that a dead rank has left."""
+        if self._failure is not None:  # It came through a backward pass, and NCCL is aborted.
+            raise self._failure
+        stream = self._stream_for(bucket.device, aside)
+        is_inference = torch.is_inference_mode_enabled()
+        self._devices.add(bucket.device)
+
+        def work() -> None:
+            with stream, torch.inference_mode(is_inference):
+                self._on_device(bucket, own, output)
+
+        try:
+            self._comm.watch(self._name, work)
+        except Error as error:
+            self._failure = error
+            raise
+
+    def _stream_for(self, device: torch.device, aside: bool) -> torch.Stream:
+        current = torch.accelerator.current_stream(device)
         if aside:
             self._streams[device] = _side_stream(device)
         if (stream := self._streams.get(device)) is None:
-            return contextlib.nullcontext()
-        stream.wait_stream(torch.accelerator.current_stream(device))
+            return current
+        stream.wait_stream(current)
         return stream
 
     def _room(self, bucket: Bucket, device: torch.device) -> Tensor:
