@@ -184,4 +184,5 @@ def test_each_has_the_same_bits_or_is_refused_by_name():
         assert name in refused or [each[name] for each in many] == [outcome] * 3, name
     assert all(isinstance(each[name], str) for each in many for name in refused)
     assert list(refused) == ["VQVAE", "Embedding with max_norm"], refused
-    assert "quantizer.ema_" in refused["VQVAE"] and "weight" in refused["Embedding with max_norm"]
+    assert "writes the parameter quantizer." in refused["VQVAE"]
+    assert "weight" in refused["Embedding with max_norm"]
