@@ -15,6 +15,7 @@ from torch import nn
 
 import instep
 from instep._job import job
+from instep._job.member import Member
 from instep._torch.objects import checksum
 
 NAME, FOLDER, *FAULTS = sys.argv[1:]
@@ -133,6 +134,20 @@ def on_standin():
     torch.manual_seed(0)
     model, data = network().to("standin"), torch.randn(36, 4).to("standin")
     report(train(model, data, 6), digest(model))
+
+
+def failed_join():
+    """The first newcomer dies as the group forms, and only rank 1 notices in time."""
+
+    def set_up(member, *args):
+        plain(member, *args)
+        if member.view.number == 2 and instep.rank() == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if member.view.number == 2 and instep.rank() == 1:
+            raise instep.PeerLostError("rank 2 has died", ranks=[2])
+
+    plain, Member._set_up = Member._set_up, set_up
+    training()
 
 
 def sharded():

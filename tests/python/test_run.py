@@ -74,6 +74,13 @@ def test_nccl_is_aborted_and_made_again_for_each_group(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_newcomers_death_that_only_some_ranks_see_while_they_connect(tmp_path):
+    done = run_job("failed_join", tmp_path, "forward:3:2:SIGKILL")
+    assert (tmp_path / "result").read_text() == undisturbed("training")
+    assert done.stderr.count("lost rank 2") == 2
+
+
+@pytest.mark.slow
 def test_with_patience_a_stopped_or_stuck_rank_is_dropped(tmp_path):
     faults = "forward:3:0:SIGSTOP", "between:9:1:sleep"
     done = run_job("training", tmp_path, *faults, options=["--patience", 4])

@@ -60,16 +60,19 @@ def disturb(folder, faults, dice, stack):
         stack.callback(launcher.kill)
         return launcher
 
+    def living():
+        assert all(each.poll() is None for each in launchers), (folder / "log").read_text()[-3000:]
+        return launchers
+
     log = stack.enter_context((folder / "log").open("w"))
     launchers, prints = [launch(0), launch(1)], []
-    while not list(folder.glob("saved/checkpoint-*")):
+    while living() and not list(folder.glob("saved/checkpoint-*")):
         time.sleep(0.1)
     spared = children(launchers[0])[0]
     for number in range(1, faults + 1):
-        while not (victims := [x for each in launchers for x in children(each) if x != spared]):
+        while not (victims := [x for each in living() for x in children(each) if x != spared]):
             time.sleep(0.05)
         time.sleep(dice.expovariate(3))
-        assert all(each.poll() is None for each in launchers), (folder / "log").read_text()[-3000:]
         if number % 100 == 0:
             launchers[1].kill()
             launchers[1].wait()

@@ -177,9 +177,11 @@ class Member:
         return bool(self.membership.candidates(self.view, loop))
 
     def let_in(self, loop: int) -> bool:
-        """Collective, between two calls. Whether the group now has newcomers."""
-        self._regroup(None, loop)
-        return self.view.newcomers > 0
+        """Collective, between two calls. Whether newcomers were let in."""
+        self._next_view(None, loop)
+        admitting = self.view  # Only some ranks may see a loss while they connect, and move on.
+        self._connect()
+        return admitting.newcomers > 0
 
     def ask_to_join(self, loop: int) -> bool:
         """Waits until it is in a view, or the job has begun a later loop."""
@@ -223,8 +225,8 @@ class Member:
                 return found
             time.sleep(min(0.001 + (time.monotonic() - began) / 20, 0.05))
 
-    def _regroup(self, error: Error | None, loop: int = _TOP) -> None:
-        self._next_view(error, loop)
+    def _regroup(self, error: Error) -> None:
+        self._next_view(error)
         self._connect()
 
     def _next_view(self, error: Error | None, loop: int = _TOP) -> None:
