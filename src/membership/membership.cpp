@@ -122,11 +122,12 @@ std::optional<View> Membership::decide(const View& view, bool is_overdue) {
   if (auto decided = this->view(view.number + 1)) return decided;
   CheckIns present;
   for (const std::string& id : view.members) {
-    auto theirs = read_key<CheckIn>(*store_, check_in_key(view, id));
-    if (!theirs) continue;
-    // A death says nothing about a link.
-    std::erase_if(theirs->accused, [&](auto& each) { return how_gone(each).has_value(); });
-    present[id] = *std::move(theirs);
+    if (auto theirs = read_key<CheckIn>(*store_, check_in_key(view, id))) present[id] = *theirs;
+  }
+  // A death says nothing about a link, and explains why a living member seemed lost.
+  if (std::ranges::any_of(view.members, [&](auto& id) { return how_gone(id).has_value(); })) {
+    const auto is_explained = [&](auto& id) { return present.contains(id) || how_gone(id); };
+    for (auto& entry : present) std::erase_if(entry.second.accused, is_explained);
   }
   if (!present.contains(id_) || present[id_].progress == no_progress) return std::nullopt;
   const std::set<std::string> accused = accused_among(present, id_);

@@ -85,6 +85,14 @@ TEST(Membership, ADeathOnEachHostIsNoBrokenLink) {
   EXPECT_EQ(job.next("b-1", {.accused = {"a-1"}}), (MemberIds{"a-0", "b-1"}));
 }
 
+TEST(Membership, AMemberThatOnlySawADeathFirstStays) {
+  const StartedJob job;
+  job.process("launcher").note_gone("b-1", "was killed");
+  EXPECT_EQ(job.next("a-0", {.accused = {"b-1"}}), MemberIds());
+  EXPECT_EQ(job.next("a-1", {.accused = {"a-0"}}), MemberIds());
+  EXPECT_EQ(job.next("b-0"), (MemberIds{"a-0", "a-1", "b-0"}));
+}
+
 TEST(Membership, NewcomersJoinOnlyTheirLoopAndOnlyIfAllAreBetweenSteps) {
   for (const bool all_admit : {true, false}) {
     const StartedJob job;

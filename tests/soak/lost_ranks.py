@@ -72,7 +72,8 @@ def disturb(folder, faults, dice, stack):
     for number in range(1, faults + 1):
         while not (victims := [x for each in living() for x in children(each) if x != spared]):
             time.sleep(0.05)
-        time.sleep(dice.expovariate(3))
+        # Newcomers that keep dying are started ever later, so some must get in.
+        time.sleep(dice.expovariate(3) + (len(victims) < 3))
         if number % 100 == 0:
             launchers[1].kill()
             launchers[1].wait()
@@ -80,6 +81,7 @@ def disturb(folder, faults, dice, stack):
         else:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(dice.choice(victims), signal.SIGKILL if number % 30 else signal.SIGSTOP)
+        assert spared in children(launchers[0]), (folder / "log").read_text()[-3000:]
         prints.append(footprint(spared))
     (folder / "enough").touch()
     assert [each.wait(300) for each in launchers] == [0, 0], (folder / "log").read_text()[-3000:]

@@ -53,7 +53,7 @@ def init(*, timeout: float | None = None, guard: bool | None = None) -> None:
             launch = _core.read_launch()
             place = (launch.rank, launch.size, launch.local_rank) if launch else (0, 1, 0)
             store = dist.PrefixStore("instep_init", _store(launch))
-            create_default_group(store, store, *place, limit)
+            create_default_group(store, store, *place, limit, limit)
         backend.set_default_timeout(limit)
     if job.current().member:  # Its group is there, and has no calls for the guard to check.
         return
@@ -69,10 +69,11 @@ def create_default_group(
     size: int,
     local_rank: int,
     timeout: timedelta,
+    meeting_timeout: timedelta,
 ) -> Communicator:
     """The ranks meet first, through `meeting`, since they must choose their backends alike."""
     core = joining.join(
-        meeting, own_rank, size, name="default", timeout=timeout, needs_adapter=True
+        meeting, own_rank, size, name="default", timeout=meeting_timeout, needs_adapter=True
     )
     comm = Communicator(core)
     device = gpus.select(comm, local_rank)

@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import NoReturn, TypeVar
 
 import torch.distributed as dist
@@ -26,6 +29,8 @@ LOSSES = (PeerLostError, TimeoutError)
 _TOP, _NO_PROGRESS = 0, -1
 _FOR_A_HOST = 0.5  # For the other ranks of a host to check in, when one of them is unreachable.
 _FOR_A_RESTART = 3.0  # After that, a new generation begins with whoever is there.
+_FOR_LAST_KEYS = 0.1  # The others may have met already, and would wait for a rank that gives up.
+_FOR_A_SET_UP = timedelta(seconds=10)  # After that the members try again, for twice as long.
 _BETWEEN_LOOKS = 0.02  # For newcomers.
 
 
@@ -35,10 +40,11 @@ class _Repeat(Exception):
 
 @dataclasses.dataclass
 class _ViewStore:
-    """For joining, which must not wait for a member that has gone before it has said a word."""
+    """For joining, which must not wait for a member that has gone before it can be watched."""
 
     member: "Member"
     view: _core.View
+    _ends_at: float = math.inf
 
     def set(self, key: str, value: bytes) -> None:
         self.member.folder.set(self._file(key), value)
@@ -47,14 +53,12 @@ class _ViewStore:
         return self.member.folder.get(self._file(key))
 
     def check(self, keys: list[str]) -> bool:
-        if self.member.folder.check([self._file(key) for key in keys]):
-            return True
-        membership = self.member.membership
-        if membership.view(self.view.number + 1) or any(
-            map(membership.how_gone, self.view.members)
-        ):
-            raise RuntimeError("a member has gone")
-        return False
+        is_there = self.member.folder.check([self._file(key) for key in keys])
+        if self.member.is_outdated(self.view):
+            self._ends_at = min(self._ends_at, time.monotonic() + _FOR_LAST_KEYS)
+            if not is_there or time.monotonic() > self._ends_at:
+                raise RuntimeError("a member has gone")
+        return is_there
 
     def _file(self, key: str) -> str:
         return f"join.{self.view.number}.{key.replace('/', '.')}"
@@ -101,7 +105,7 @@ class Member:
             self._connect()
         else:
             self.is_replaying = True
-            self._set_up(dist.HashStore(), dist.HashStore(), 0, 1)
+            self._set_up(dist.HashStore(), dist.HashStore(), 0, 1, _FOR_A_SET_UP)
 
     def admit(self) -> None:
         self.is_admitted = True
@@ -247,28 +251,34 @@ class Member:
             for line in changes(self.membership, last, self.view):
                 print(f"instep: {line}", file=sys.stderr, flush=True)
 
+    def is_outdated(self, view: _core.View) -> bool:
+        later = self.membership.view(view.number + 1)
+        return later is not None or any(map(self.membership.how_gone, view.members))
+
     def _connect(self) -> None:
-        while True:
+        for failures in itertools.count():
             view, self._comm = self.view, None
             c10d.drop_default_group()
             store = dist.FileStore(str(self.folder.root / f"torch.{view.number}"), -1)
             try:
-                rank, size = view.members.index(self.id), len(view.members)
-                return self._set_up(_ViewStore(self, view), store, rank, size)
+                place = view.members.index(self.id), len(view.members)
+                limit = _FOR_A_SET_UP * 2 ** min(failures, 10)
+                return self._set_up(_ViewStore(self, view), store, *place, limit)
             except Error as error:
-                is_explained = any(map(self.membership.how_gone, view.members))
-                if not (
-                    isinstance(error, LOSSES)
-                    or is_explained
-                    or self.membership.view(view.number + 1)
-                ):
+                # A rank that is late or has given up may only have seen the loss first.
+                if self.is_outdated(view) or isinstance(error, TimeoutError):
+                    self._next_view(None)
+                elif isinstance(error, PeerLostError):
+                    self._next_view(error)
+                else:
                     raise
-                self._next_view(error)
 
-    def _set_up(self, meeting: joining.Store, store: dist.Store, rank: int, size: int) -> None:
+    def _set_up(
+        self, meeting: joining.Store, store: dist.Store, rank: int, size: int, limit: timedelta
+    ) -> None:
         timeout, hook = job.current().timeout or backend.FOR_EVER, sys.excepthook
         self._comm = init.create_default_group(
-            meeting, store, rank, size, self._local_rank, timeout
+            meeting, store, rank, size, self._local_rank, timeout, limit
         )
         sys.excepthook = hook  # torch wraps it for each group, with a rank that will not last.
 
