@@ -8,6 +8,7 @@ which misses, say, a using-declaration that only a neighbour uses.
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -35,7 +36,7 @@ class Unit(NamedTuple):
         return [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text())]
 
     def flags(self) -> list[str]:
-        words = self.command.split()[1:]
+        words = shlex.split(self.command)[1:]
         return [word for word in words if not word.startswith((*GCC_ONLY, self.file))]
 
 
@@ -47,7 +48,7 @@ def units_of(builds: list[Path], sources: list[Path]) -> dict[Unit, list[Path]]:
         for entry in json.loads((build / "compile_commands.json").read_text())
     ]
     known = {source: unit for unit in built for source in unit.sources()}
-    with_torch = " ".join(["c++", *toolchain.compile_flags(), f"-I{ROOT}/include"])
+    with_torch = shlex.join(["c++", *toolchain.compile_flags(), f"-I{ROOT}/include"])
     units = defaultdict(list)
     for source in sources:
         folder = ROOT / source.relative_to(ROOT).parts[0]
