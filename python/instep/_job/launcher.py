@@ -134,7 +134,13 @@ class Launcher:
         self._due[rank.slot] = time.monotonic() + pause
 
     def _is_second_death(self, work: str) -> bool:
-        return bool(work) and not self._folder.create(f"died.{files.checksum(work.encode())}", b"")
+        """The work is repeated within two views. By a later one, it has succeeded meanwhile."""
+        if not work or (view := self._membership.latest()) is None:
+            return False
+        key = f"died.{files.checksum(work.encode())}"
+        first = self._folder.get(key)
+        self._folder.set(key, b"%d" % view.number)
+        return first is not None and view.number <= int(first) + 2
 
     def _look_after(self, now: float, is_over: bool) -> None:
         view = self._membership.latest()
