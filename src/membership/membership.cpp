@@ -40,6 +40,14 @@ bool accuses_host_of(const CheckIn& accuser, const std::string& id) {
                              [&](auto& each) { return launcher_of(each) == launcher_of(id); });
 }
 
+/// A death says nothing about a link, and explains why a living member seemed lost.
+void drop_explained_charges(Membership& membership, const View& view, CheckIns& present) {
+  const auto is_gone = [&](const std::string& id) { return membership.how_gone(id).has_value(); };
+  if (std::ranges::none_of(view.members, is_gone)) return;
+  const auto is_explained = [&](auto& id) { return present.contains(id) || is_gone(id); };
+  for (auto& entry : present) std::erase_if(entry.second.accused, is_explained);
+}
+
 /// Across a broken link each side accuses the other, so the proposer's word counts first.
 std::set<std::string> accused_among(const CheckIns& present, const std::string& proposer) {
   const CheckIn& own = present.at(proposer);
@@ -124,11 +132,7 @@ std::optional<View> Membership::decide(const View& view, bool is_overdue) {
   for (const std::string& id : view.members) {
     if (auto theirs = read_key<CheckIn>(*store_, check_in_key(view, id))) present[id] = *theirs;
   }
-  // A death says nothing about a link, and explains why a living member seemed lost.
-  if (std::ranges::any_of(view.members, [&](auto& id) { return how_gone(id).has_value(); })) {
-    const auto is_explained = [&](auto& id) { return present.contains(id) || how_gone(id); };
-    for (auto& entry : present) std::erase_if(entry.second.accused, is_explained);
-  }
+  drop_explained_charges(*this, view, present);
   if (!present.contains(id_) || present[id_].progress == no_progress) return std::nullopt;
   const std::set<std::string> accused = accused_among(present, id_);
   if (accused.contains(id_) && !is_overdue) return std::nullopt;  // It was late itself.
