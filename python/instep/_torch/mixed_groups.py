@@ -68,9 +68,9 @@ def stand_in_for_nccl(bound: Callable[[], torch.device | None]) -> None:
             return name
         return dist.Backend(dict(each.split(":") for each in name.split(","))[device.type])
 
-    def split_source(original: Callable[..., Any], group: Any) -> Any:
+    def split_source(original: Callable[..., Any], group: Any, *rest: Any) -> Any:
         """A split would wait in NCCL, unwatched, even for ranks that are not in the new group."""
-        return None if is_mixed(group) else original(group)
+        return None if is_mixed(group) else original(group, *rest)
 
     wrap(dist.ProcessGroup, "barrier", barrier)
     wrap(private, "_get_split_source", split_source)
