@@ -85,6 +85,8 @@ def predict(
     data_loader_args.update(batch_size=batch_size, model=model, eval=eval, progress=progress)
     if not surviving.member():
         return _predict(fn, dataset, root, group, data_loader_args)
+    if root is not None:
+        checks.integer("root", root, 0)
     return surviving.recorded(lambda: _predict(fn, dataset, None, group, data_loader_args))
 
 
