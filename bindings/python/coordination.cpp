@@ -53,17 +53,18 @@ void raise_remote_error(std::exception_ptr thrown) {
   }
 }
 
-/// Returns the sum of the ranks' counts; 0 on a rank that passed an error, and raises it itself.
-std::uint64_t agree(Group& group, std::string label, py::handle error, const std::string& terms,
-                    std::uint64_t count) {
+/// Returns the sum of the ranks' counts and whether any raised its flag; neither on a rank that
+/// passed an error, and raises it itself.
+std::pair<std::uint64_t, bool> agree(Group& group, std::string label, py::handle error,
+                                     const std::string& terms, std::uint64_t count, bool flag) {
   const CallOptions options = options_for(std::move(label));
   const Outcome outcome = outcome_of(error);
   return without_gil([&] {
-    std::uint64_t total = 0;
-    for (const auto& sizes : detail::agree(group, outcome, terms, {count}, options)) {
-      total += sizes[0];
+    std::pair<std::uint64_t, bool> all;
+    for (const auto& sizes : detail::agree(group, outcome, terms, {count, flag ? 1U : 0U}, options)) {
+      all = {all.first + sizes[0], all.second || sizes[1] != 0};
     }
-    return total;
+    return all;
   });
 }
 

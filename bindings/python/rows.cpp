@@ -20,6 +20,12 @@ RowPlan plan_rows(const Group& group, std::size_t rows, py::handle ids, std::opt
   return without_gil([&] { return RowPlan(group, request, options); });
 }
 
+RowPlan plan_batch(const Group& group, py::handle ids, const std::vector<RowPlan::Runs>& deal,
+                   int root, std::optional<std::size_t> expect, std::string label) {
+  const ConstView view(ids);
+  return {group, view.as<std::int64_t>(), deal, root, expect, options_for(std::move(label))};
+}
+
 template <auto Move>
 void move_rows(RowPlan& plan, py::handle from, py::handle to, std::size_t width) {
   const ConstView source(from);
@@ -53,6 +59,7 @@ std::size_t select_top(Group& group, py::handle scores, py::handle ids, py::hand
 void bind_rows(py::module_& module) {
   py::class_<RowPlan>(module, "RowPlan")
       .def(py::init(&plan_rows))
+      .def_static("of_batch", &plan_batch)
       .def_property_readonly("count", &RowPlan::count)
       .def_property_readonly("counts", &RowPlan::counts)
       .def_property_readonly("is_by_id", &RowPlan::is_by_id)

@@ -63,6 +63,31 @@ RowPlan::RowPlan(Group group, const Request& request, CallOptions options, const
   if (!problem.empty()) throw std::invalid_argument(options_.label + " " + problem);
 }
 
+RowPlan::RowPlan(Group group, std::span<const std::int64_t> ids, std::span<const Runs> deal,
+                 int root, std::optional<std::size_t> expect, CallOptions options)
+    : group_(std::move(group)), root_(root), options_(std::move(options)), by_id_(true) {
+  for (std::size_t end = 0; const Runs& runs : deal) {
+    const std::size_t first = end;
+    for (const auto& [from, to] : runs) end += to - from;
+    shares_.push_back({first, end - first});
+  }
+  if (!receives() && !expect) return;
+  if (ids.size() != total()) throw std::logic_error("the deal does not cover the batch");
+  const os::Scratch<std::int64_t> in_batch(ids.size());
+  const std::size_t distinct = place_ids(ids, in_batch.span());
+  if (const auto problem = expect ? unexpected_ids(ids, distinct, *expect) : ""; !problem.empty()) {
+    throw std::invalid_argument(options_.label + " " + problem);
+  }
+  if (!receives()) return;
+  count_ = distinct;
+  places_ = os::Scratch<std::int64_t>(total());
+  for (auto next = places_.span().begin(); const Runs& runs : deal) {
+    for (const auto& [from, to] : runs) {
+      next = std::ranges::copy(in_batch.span().subspan(from, to - from), next).out;
+    }
+  }
+}
+
 const RowPlan::Slice& RowPlan::own_share() const {
   return shares_[static_cast<std::size_t>(group_.rank())];
 }

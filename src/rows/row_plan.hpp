@@ -26,6 +26,14 @@ class RowPlan {
   RowPlan(Group group, const Request& request, CallOptions options, const Outcome& checks = {},
           std::string_view terms = {});
 
+  /// A rank's rows are these runs of a batch, each from `first` up to `second`.
+  using Runs = std::vector<std::pair<std::size_t, std::size_t>>;
+
+  /// Local, for a batch whose `ids` and deal all ranks know. A repeated id keeps its first row in
+  /// the batch, whichever rank has that. Only the root needs `ids`, unless there is an `expect`.
+  RowPlan(Group group, std::span<const std::int64_t> ids, std::span<const Runs> deal, int root,
+          std::optional<std::size_t> expect, CallOptions options);
+
   /// All ranks' rows, repeats included.
   [[nodiscard]] std::size_t total() const { return shares_.back().first + shares_.back().count; }
   /// The rows of the whole; 0 on a rank that does not receive it.

@@ -111,6 +111,34 @@ def test_a_step_on_a_device(rig):
     assert_same_bits(*itertools.chain(*jobs))
 
 
+def test_expect_holds_on_a_step_and_only_one_rank_may_ask_for_progress():
+    def job():
+        model, (step,) = Towers(), instep.Steps(pairs(5), global_batch_size=5, micro_batch_size=2)
+        with pytest.raises(ValueError, match="expected"):
+            instep.global_step(model, step, model.loss, expect=6)
+        return instep.global_step(model, step, model.loss, expect=5, progress=instep.rank() == 1)
+
+    assert_same_bits(*run(job, 1), *run(job, 2))
+
+
+@pytest.mark.parametrize(("call", "most"), [("backward", 5), ("global_step", 12)])
+def test_a_step_that_keeps_its_plan_makes_few_collectives(call, most):
+    def job(count):
+        model = nn.Sequential(nn.Linear(6, 4096), nn.BatchNorm1d(4096), nn.Linear(4096, 2))
+        head = nn.Linear(2, 1)
+        steps = instep.Steps(pairs(), global_batch_size=4, micro_batch_size=2, seed=0)
+        for step in itertools.islice(steps, count):
+            if call == "backward":
+                step.backward(model, lambda batch: model(batch).mean())
+            else:
+                instep.global_step(model, step, lambda rows: head(rows).mean())
+        instep.barrier() if instep.rank() else instep.gather(None)  # Its error counts the calls.
+
+    errors = [str(launch(job, 2, count)[0].error) for count in (2, 3)]
+    first, second = (int(error.split("at call ")[1].split()[0]) for error in errors)
+    assert 0 < second - first <= most
+
+
 def test_a_scaler_multiplies_the_gradient_and_not_the_loss():
     def job():
         plain, scaled = Towers(), Towers()

@@ -117,8 +117,10 @@ def test_global_step_takes_a_sharded_encoder():
             nn.Sequential(nn.Linear(6, 2), nn.BatchNorm1d(2)),
             [],
         )
-        for recompute in (True, False):
-            for step in instep.Steps(DATA, global_batch_size=26, micro_batch_size=3, seed=0):
+        repeating = [index * index % 11 for index in range(31)]
+        for recompute, sampler in ((True, None), (False, None), (True, repeating)):
+            sizes = {"global_batch_size": 26, "micro_batch_size": 3}
+            for step in instep.Steps(DATA, sampler=sampler, seed=0, **sizes):
                 loss = lambda rows: head(rows).cumsum(0).square().mean()  # noqa: E731
                 found.append(instep.global_step(encoder, step, loss, recompute=recompute))
         return found, whole_state(encoder), whole_state(head)

@@ -1,13 +1,15 @@
 """Kills and stops the processes of `instep run` at random moments: lost_ranks.py [FAULTS] [SEED].
 
-Victims may be members, newcomers or writers of a checkpoint, and now and then a whole pretend host
-goes with its launcher. The job must end with an undisturbed process's bits. One rank is spared, and
-its descriptors, threads and memory must not grow.
+Victims may be members, newcomers or writers of a checkpoint, and now and then a whole host
+goes with its launcher. One rank is spared, and its descriptors, threads and memory must not grow.
+Then the link between the hosts, which are network namespaces, is cut once for every 100 faults. The
+job must end with an undisturbed process's bits. Takes root.
 """
 
 import contextlib
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +22,9 @@ from torch import nn
 
 import instep
 from instep._torch.objects import checksum
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+import linked_hosts
 
 
 def train(folder, epochs=None):
@@ -56,7 +61,9 @@ def disturb(folder, faults, dice, stack):
     def launch(host):
         words = ["run", "--job", folder / "job", "--ranks", "2", "--start", "4", "--patience", "3"]
         line = [sys.executable, "-m", "instep", *words, __file__, "train", folder]
-        launcher = subprocess.Popen(line, env=os.environ | {"INSTEP_HOST": str(host)}, stderr=log)
+        env = os.environ | {"INSTEP_HOST_TIMEOUT": "3", "INSTEP_ADDRESS": linked_hosts.DEVICE}
+        inside = ["ip", "netns", "exec", hosts.names[host]]
+        launcher = subprocess.Popen([*inside, *line], env=env, stderr=log)
         stack.callback(launcher.kill)
         return launcher
 
@@ -64,6 +71,13 @@ def disturb(folder, faults, dice, stack):
         assert all(each.poll() is None for each in launchers), (folder / "log").read_text()[-3000:]
         return launchers
 
+    def await_ranks(counts):
+        deadline = time.monotonic() + 200
+        while re.findall(r"going on with (\d)", (folder / "log").read_text())[-1] not in counts:
+            assert living() and time.monotonic() < deadline, (folder / "log").read_text()[-3000:]
+            time.sleep(0.05)
+
+    hosts = stack.enter_context(linked_hosts.LinkedHosts())
     log = stack.enter_context((folder / "log").open("w"))
     launchers, prints = [launch(0), launch(1)], []
     while living() and not list(folder.glob("saved/checkpoint-*")):
@@ -83,12 +97,20 @@ def disturb(folder, faults, dice, stack):
                 os.kill(dice.choice(victims), signal.SIGKILL if number % 30 else signal.SIGSTOP)
         assert spared in children(launchers[0]), (folder / "log").read_text()[-3000:]
         prints.append(footprint(spared))
+    for _ in range(faults // 100):  # Either side may be the one that goes on.
+        await_ranks("4")
+        hosts.cut()
+        await_ranks("123")
+        time.sleep(dice.uniform(0, 5))
+        hosts.mend()
     (folder / "enough").touch()
     assert [each.wait(300) for each in launchers] == [0, 0], (folder / "log").read_text()[-3000:]
     return prints
 
 
 def main(faults=1000, seed=0):
+    if not linked_hosts.is_possible():
+        raise SystemExit("this needs iproute2, and the privilege to make network namespaces")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         prints = disturb(folder := Path(name), faults, random.Random(seed), stack)
@@ -97,7 +119,7 @@ def main(faults=1000, seed=0):
     third = len(prints) // 3
     middle, last = (torch.tensor(each).amax(0) for each in (prints[third:-third], prints[-third:]))
     losses, joins = log.count("lost rank"), log.count("joined")
-    print(f"{faults} faults: {losses} losses and {joins} joins, the same bits")
+    print(f"{faults} faults and {faults // 100} cuts: {losses} losses and {joins} joins, the same bits")
     print(f"descriptors, threads and MiB went from {middle.tolist()} to {last.tolist()}")
     assert (last <= middle * 1.1 + 8).all()
 

@@ -33,7 +33,7 @@ class Agreement:
     Otherwise the ranks' `terms`, which the block may add to, must have the same repr.
     """
 
-    __slots__ = ("_group", "_name", "count", "terms")
+    __slots__ = ("_group", "_name", "count", "flag", "terms")
 
     def __init__(self, group: _core.Group, name: str, terms: dict[str, Any]) -> None:
         self._group = group
@@ -41,23 +41,17 @@ class Agreement:
         self.terms = terms
         self.count = 0
         """After the block: the sum of what the ranks set."""
-
-    @property
-    def flag(self) -> bool:
-        """`count` as a truth value. After the block: whether any rank set it."""
-        return self.count > 0
-
-    @flag.setter
-    def flag(self, raised: bool) -> None:
-        self.count = int(bool(raised))
+        self.flag = False
+        """After the block: whether any rank set it."""
 
     def __enter__(self) -> "Agreement":
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         terms = ", ".join([f"{key}={value!r}" for key, value in self.terms.items()])
+        label, flag = f"{self._name}()", bool(self.flag)
         try:
-            self.count = _core.agree(self._group, f"{self._name}()", error, terms, self.count)
+            self.count, self.flag = _core.agree(self._group, label, error, terms, self.count, flag)
         except _FATAL:
             if not isinstance(error, _FATAL):  # Or the same cause is already on its way up.
                 raise

@@ -1,5 +1,6 @@
 """Checks a rank's rows and ids, agrees on their type, and has the core put them in order."""
 
+import contextlib
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -13,6 +14,8 @@ from instep._comm.communicator import Agreement, Communicator
 from instep._comm.mismatch import require_alike
 from instep._ops.device_rows import DeviceRows
 from instep._support import checks
+
+_NO_IDS = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 class OwnRows(NamedTuple):
@@ -88,16 +91,23 @@ def staged(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
-class _Offer(NamedTuple):
+class Offer(NamedTuple):
+    """What the other ranks must know of a rank's rows."""
+
     has_rows: bool
     row_type: RowType
     device: str
+
+    @staticmethod
+    def of(rows: Tensor | None) -> "Offer | None":
+        return None if rows is None else Offer(len(rows) > 0, RowType.of(rows), rows.device.type)
 
 
 class CommonType:
     """The type of all ranks' rows. Making one is collective, and ends the group if they differ.
 
-    `devices` are those on which a rank without rows would have had them.
+    `devices` are those on which a rank without rows would have had them. `everyone` has the ranks'
+    offers, if they have traded those already.
     """
 
     def __init__(
@@ -106,14 +116,16 @@ class CommonType:
         name: str,
         rows: Tensor | None,
         devices: Sequence[torch.device] = (),
+        everyone: Sequence[Offer | None] | None = None,
     ) -> None:
-        own = None if rows is None else _Offer(len(rows) > 0, RowType.of(rows), rows.device.type)
-        everyone = comm.all_gather(name, own) if comm.differing(name, own) else [own]
+        if everyone is None:
+            own = Offer.of(rows)
+            everyone = comm.all_gather(name, own) if comm.differing(name, own) else [own]
         offers = {rank: offer for rank, offer in enumerate(everyone) if offer is not None}
         # An empty tensor, such as torch.tensor([]), has a say only if all are empty.
         filled = {rank: offer for rank, offer in offers.items() if offer.has_rows}
         require_alike(comm, name, {rank: offer.row_type for rank, offer in filled.items()})
-        nothing = _Offer(False, RowType(torch.float32, ()), "cpu")
+        nothing = Offer(False, RowType(torch.float32, ()), "cpu")
         like = next(iter((filled or offers).values()), nothing)
         self.row_type: RowType = like.row_type
         self.device = _own_device(like.device, devices) if rows is None else rows.device
@@ -125,10 +137,21 @@ class CommonType:
         return torch.empty(count, *self.row_type.shape, dtype=self.row_type.dtype, device="cpu")
 
 
+class Dealt(NamedTuple):
+    """A batch of which all ranks know everything but the rows."""
+
+    offers: Sequence[Offer | None]
+    runs: Sequence[Sequence[tuple[int, int]]]
+    """For each rank, where its runs of rows start and end in the batch."""
+    ids: Callable[[], Tensor]
+
+
 class RowPlan(CommonType):
     """The order of all ranks' rows. Making and using one is collective; `root=None` is every rank.
 
-    The caller has checked the arguments, and that the ranks agree on `root` and `expect`.
+    The caller has checked the arguments, and that the ranks agree on `root` and `expect`. Rows that
+    were `dealt` go to a root and back just once. On the CPU they must be `staged` already, since
+    their plan's one agreement covers all their memory.
     """
 
     def __init__(
@@ -139,12 +162,21 @@ class RowPlan(CommonType):
         root: int | None,
         expect: int | None,
         devices: Sequence[torch.device] = (),
+        dealt: Dealt | None = None,
     ) -> None:
-        super().__init__(comm, name, given.rows, devices)
-        self._comm, self._name = comm, name
+        super().__init__(comm, name, given.rows, devices, dealt.offers if dealt else None)
+        self._comm, self._name, label = comm, name, f"{name}()"
         self._count = 0 if given.rows is None else len(given.rows)
         self._width = math.prod(self.row_type.shape)
-        self._core = _core.RowPlan(comm.core, self._count, given.ids, root, expect, f"{name}()")
+        self._targets: list[Tensor] = []
+        if dealt is None or root is None:
+            self._core = _core.RowPlan(comm.core, self._count, given.ids, root, expect, label)
+        else:
+            with self.agree():
+                ids = dealt.ids() if comm.rank == root or expect is not None else _NO_IDS
+                self._core = _core.RowPlan.of_batch(comm.core, ids, dealt.runs, root, expect, label)
+                if self.all_on_cpu:
+                    self._targets = [self.empty(self._core.count), self.empty(self._count)]
         self._on_device: DeviceRows | None = None
         if not self.all_on_cpu and self.has_rows and self._width:
             with self.agree() as by_cpu:
@@ -172,8 +204,9 @@ class RowPlan(CommonType):
     def _move(
         self, move: Callable[[Tensor, Tensor, int], None], rows: Tensor | None, count: int
     ) -> Tensor:
-        with self.agree():
-            source, target = self.empty(0) if rows is None else staged(rows), self.empty(count)
+        with contextlib.nullcontext() if self._targets else self.agree():
+            source = self.empty(0) if rows is None else staged(rows)
+            target = self._targets.pop(0) if self._targets else self.empty(count)
         move(source, target, self._width)
         if self.all_on_cpu:
             return target

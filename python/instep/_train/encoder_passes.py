@@ -12,11 +12,12 @@ from instep._model import rules
 from instep._model.buffers import copy_buffers_from
 from instep._model.snapshot import Attributes
 from instep._model.state import Contents, State, name_of
-from instep._ops.row_plan import check_ids
+from instep._ops.row_plan import Dealt, Offer, check_ids
 from instep._support.rng import RandomState
 from instep._train import totals
 from instep._train.encoding import NAME, Encoder, Encoding, Outputs, Rows, tensors_in
 from instep._train.micro_batches import MicroBatch
+from instep._train.step import Step
 from instep._train.work import Work, in_order
 
 
@@ -32,6 +33,13 @@ class _Passes:
         # Apart, because the root's place among the terms would depend on the number of ranks.
         self.head_sum = work.new_sum("head", root)
         self.added: list[totals.Added] = []
+
+    def dealt(self, offers: Sequence[Offer | None]) -> Dealt | None:
+        """Local."""
+        return None
+
+    def settle(self) -> None:
+        """Local. Applies what the forward passes have changed in the modules."""
 
     def seed_head(self) -> None:
         """Local."""
@@ -56,16 +64,9 @@ class OnStep(_Passes):
 
     is_strict = True
 
-    def __init__(
-        self,
-        work: Work,
-        encoder: Encoder,
-        recompute: bool,
-        root: int,
-        ids_at: Callable[..., Tensor],
-    ) -> None:
+    def __init__(self, work: Work, encoder: Encoder, recompute: bool, root: int, step: Step) -> None:
         super().__init__(work, encoder, recompute, root)
-        self._changes, self._ids_at = work.new_sum("changes"), ids_at
+        self._changes, self._step = work.new_sum("changes"), step
 
     def forward(self, advance: Callable[[], None]) -> list[Outputs]:
         work, encoding = self.work, self.encoding
@@ -77,7 +78,7 @@ class OnStep(_Passes):
             if work.is_repeating:
                 encoding.run(encoder, inputs)
             else:
-                ids = self._ids_at(each.places)
+                ids = self._step._ids_at(each.places)
                 encoding.add(encoder, ids, inputs, lasts=True, counts=not each.is_filler)
                 advance()
             work.take_changes(self._changes, each, None, restores=True)
@@ -85,17 +86,25 @@ class OnStep(_Passes):
         def report() -> Any:
             note = self._changes.note()
             work.require_no_other_change()
-            return note, work.outcomes, encoding.join()
+            first = self._step._loaded.span.start
+            own = (each.places for each in work.share.micro_batches if not each.is_filler)
+            runs = [(each[0] - first, each[-1] + 1 - first) for each in own]
+            return note, work.outcomes, encoding.join(), runs
 
         with work.running(self._changes, "the encoder"):
             work.each_micro_batch(self._changes, run)
-        notes, outcomes, outputs = zip(*self._comm.report(NAME, report), strict=True)
-        sums, everyones = self._changes.finish(notes), in_order(outcomes)
-        self.initial, self.added = work.changes.state, [each.added for each in everyones]
-        with self._comm.agree(NAME):
-            work.plan.scope.sharding.reset()
-            work.settle(sums, everyones)
+        notes, outcomes, outputs, self._runs = zip(*self._comm.report(NAME, report), strict=True)
+        self._sums, self._everyones = self._changes.finish(notes), in_order(outcomes)
+        self.initial, self.added = work.changes.state, [each.added for each in self._everyones]
         return list(outputs)
+
+    def dealt(self, offers: Sequence[Offer | None]) -> Dealt:
+        return Dealt(offers, self._runs, lambda: self._step.ids)
+
+    def settle(self) -> None:
+        self.work.plan.scope.sharding.reset()
+        self.work.settle(self._sums, self._everyones)
+        self._sums.clear()
 
     def seed_head(self) -> None:
         self.work.seed(self.work.share.head_seed)
@@ -135,7 +144,7 @@ class OnBatches(_Passes):
 
     def forward(self, advance: Callable[[], None]) -> list[Outputs]:
         outputs: list[Outputs] = self._comm.report(NAME, lambda: self._encode_all(advance))
-        givers = [rank for rank, each in enumerate(outputs) if each.paths] or [self._root]
+        givers = [rank for rank, each in enumerate(outputs) if each.offers] or [self._root]
         modules = list(self.work.plan.scope.modules.items())
         own = [each for name, each in modules if name.startswith("encoder")]
         copy_buffers_from(self._comm, NAME, own, self._root if self._root in givers else givers[0])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from instep._ops.row_plan import RowType, check_rows
+from instep._ops.row_plan import Offer, RowType, check_rows
 from instep._torch import pytree
 from instep._torch.pytree import Path, tree_leaves, tree_map_only
 from instep._train.gradients import backward
@@ -28,7 +28,7 @@ Encoder = Callable[[Any], Any]
 class Outputs(NamedTuple):
     """What a rank's encoder has returned."""
 
-    paths: list[Path]
+    offers: dict[Path, Offer | None]
     live: set[Path]
     """Those that require grad."""
 
@@ -86,10 +86,11 @@ class Encoding:
     def join(self) -> Outputs:
         if counted := self._outputs[: len(self._ids)]:
             self.ids = torch.cat(self._ids)
-            self.rows = {key: torch.cat([x[key].detach() for x in counted]) for key in counted[0]}
+            joined = ((key, torch.cat([x[key].detach() for x in counted])) for key in counted[0])
+            self.rows = {key: rows.contiguous() for key, rows in joined}
             if self.recomputes:
                 self._outputs[: len(counted)] = self.by_batch(self.rows)[: len(counted)]
-        return Outputs(list(self.rows), self._live)
+        return Outputs({key: Offer.of(rows) for key, rows in self.rows.items()}, self._live)
 
     def by_batch(self, rows: Rows) -> list[Rows]:
         """Zeros for the batches that do not count."""

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from instep import _core
-from instep._comm.communicator import Communicator
+from instep._comm.communicator import Agreement, Communicator
 from instep._comm.pool import Pool
 from instep._comm.progress import Progress
 from instep._job import surviving
@@ -118,9 +118,11 @@ def _global_step(
 ) -> tuple[Any, totals.Added]:
     step = batches if isinstance(batches, Step) else None
     comm = communicator_of(step._steps._group if step and group is None else group)
+    opening: Agreement
 
-    def owners(terms: dict[str, Any]) -> Owners:
-        nonlocal root, expect
+    def owners(call: Agreement) -> Owners:
+        nonlocal root, expect, opening
+        opening, terms, call.flag = call, call.terms, progress
         root, expect = comm.check_root(root), check_expect(expect)
         terms.update(recompute=bool(recompute), root=root, expect=expect, on_step=bool(step))
         if comm.rank == root:
@@ -138,7 +140,7 @@ def _global_step(
 
     def equip(work: Work) -> OnStep | OnBatches:
         if step:
-            return OnStep(work, encoder, recompute, root, step._ids_at)
+            return OnStep(work, encoder, recompute, root, step)
         return OnBatches(work, encoder, recompute, root, () if batches is None else batches)
 
     working = step._working if step else functools.partial(_working, comm)
@@ -147,9 +149,10 @@ def _global_step(
         contextlib.ExitStack() as undo,
     ):
         undo.callback(passes.undo)
-        with Progress(comm, NAME, None, progress) as bar:
-            outputs = passes.forward(bar.advance)
-        junction = Junction(comm, passes.encoding, outputs, root, expect, _devices_of(work.plan))
+        shown = Progress(comm, NAME, None, progress) if opening.flag else None
+        with shown or contextlib.nullcontext():
+            outputs = passes.forward(shown.advance if shown else lambda: None)
+        junction = Junction(passes, outputs, root, expect, _devices_of(work.plan))
         head_run = HeadRun(passes, junction, undo)
         result, reached, of_head = head_run.share(root, head_loss, scale)
         passes.backward(junction.send_back(reached))
@@ -166,13 +169,13 @@ def _global_step(
 def _working(
     comm: Communicator,
     name: str,
-    checked_owners: Callable[[dict[str, Any]], Owners],
+    checked_owners: Callable[[Agreement], Owners],
     scaler: Any,
     equip: Callable[[Work], OnStep | OnBatches],
 ) -> Iterator[tuple[Work, OnStep | OnBatches, gradients.Scale]]:
     """Collective. Like a step's, but nothing is kept for the next call."""
     with comm.agree(name, grad=torch.is_grad_enabled(), scaler=scaler is not None) as call:
-        scope = Scope(checked_owners(call.terms))
+        scope = Scope(checked_owners(call))
     scope.keep_common(comm, name)
     with comm.agree(name):
         if scope.sharding.units:

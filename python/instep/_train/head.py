@@ -41,6 +41,7 @@ class HeadRun:
             return note, (result, self._junction.reached, changed, work.added or {})
 
         with total.running(), contextlib.ExitStack() as stack:
+            self._passes.settle()  # Here its failure is shared without an agreement of its own.
             contents = Contents(scope.modules, copies_all=True)
             self._changes = Changes(scope, contents, work.plan.merge, work.is_thorough)
             self._undo.callback(self._changes.state.restore)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._comm.communicator import Communicator
 from instep._comm.mismatch import require_alike
-from instep._ops.row_plan import OwnRows, RowPlan
+from instep._ops.row_plan import OwnRows, RowPlan, staged
 from instep._torch import pytree
 from instep._torch.pytree import Path
-from instep._train.encoding import NAME, Encoding, Outputs, Rows
+from instep._train.encoder_passes import OnBatches, OnStep
+from instep._train.encoding import NAME, Outputs, Rows
 
 
 class Junction:
@@ -19,16 +19,15 @@ class Junction:
 
     def __init__(
         self,
-        comm: Communicator,
-        encoding: Encoding,
+        passes: OnStep | OnBatches,
         everyone: Sequence[Outputs],
         root: int,
         expect: int | None,
         devices: Sequence[torch.device],
     ) -> None:
-        self._comm, self._root = comm, root
+        comm, encoding = passes.work.share.comm, passes.encoding
         rows, ids = encoding.rows, encoding.ids
-        given = {rank: paths for rank, (paths, _) in enumerate(everyone) if paths}
+        given = {rank: list(each.offers) for rank, each in enumerate(everyone) if each.offers}
         if not given:
             raise ValueError(f"{NAME}() got no rows: every rank's batches are empty")
         require_alike(comm, NAME, {rank: _describe(paths) for rank, paths in given.items()})
@@ -37,12 +36,13 @@ class Junction:
         if root not in given:
             structure = self._build and self._build(dict.fromkeys(paths, 0))
             self._build = pytree.flatten(comm.broadcast(NAME, structure, giver))[1]
-        self._plans = {
-            path: RowPlan(comm, NAME, OwnRows(rows.get(path), ids), root, expect, devices)
-            for path in paths
-        }
+        self._plans: dict[Path, RowPlan] = {}
+        for path in paths:
+            own, offers = OwnRows(rows.get(path), ids), [x.offers.get(path) for x in everyone]
+            dealt = passes.dealt(offers)
+            self._plans[path] = RowPlan(comm, NAME, own, root, expect, devices, dealt)
         self._embeddings = {path: plan.gather(rows.get(path)) for path, plan in self._plans.items()}
-        self._live = set().union(*(live for _, live in everyone))
+        self._live = set().union(*(each.live for each in everyone))
         self._gradients: Rows = {}
 
     def take_embeddings(self) -> Any:
@@ -78,5 +78,6 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
         earlier = ctx.gradients.get(ctx.path)
-        ctx.gradients[ctx.path] = gradient.to_dense() if earlier is None else earlier + gradient
+        total = gradient.to_dense() if earlier is None else earlier + gradient
+        ctx.gradients[ctx.path] = staged(total) if total.is_cpu else total
         return None, None, None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from instep._comm.communicator import Communicator
+from instep._comm.communicator import Agreement, Communicator
 from instep._job import surviving
 from instep._job.lookup import communicator_of
 from instep._loading import for_trainers
@@ -138,13 +138,13 @@ class Step:
     def _working(
         self,
         name: str,
-        checked_owners: Callable[[dict[str, Any]], Owners],
+        checked_owners: Callable[[Agreement], Owners],
         scaler: Any,
         equip: Callable[[Work], T],
     ) -> Iterator[tuple[Work, T, Callable[[Tensor], Tensor]]]:
         """Collective. While all ranks' plans still fit, opening it takes one agreement.
 
-        `checked_owners` may add to that agreement's terms, and `equip` takes the memory of sums.
+        `checked_owners` may add to that agreement, and `equip` takes the memory of sums.
         """
         current, number = self._loaded.of, self._loaded.number
 
@@ -157,7 +157,7 @@ class Step:
         with current.transaction(number):
             comm, ready = communicator_of(self._steps._group), None
             with comm.agree(name, grad=torch.is_grad_enabled(), scaler=scaler is not None) as call:
-                owners = checked_owners(call.terms)
+                owners = checked_owners(call)
                 call.terms.update(epoch=current.epoch, step=number, call=self._calls)
                 call.terms["samples"] = len(self._loaded.span)
                 self._own_batches()
