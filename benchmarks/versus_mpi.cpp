@@ -26,6 +26,7 @@ using instep::Op;
 
 constexpr auto sizes =
     std::to_array<std::size_t>({4, 4 << 10, 64 << 10, 1 << 20, 25 << 20, 256 << 20});
+constexpr std::size_t largest_in_cache = 1 << 20;
 
 /// Small whole numbers, so that sums are exact in any order.
 float value_of(int rank, std::size_t index, int turn) {
@@ -50,23 +51,39 @@ struct Contender {
 /// instep, MPI, and perhaps a local loop that shows the limit.
 using Contest = std::vector<Contender>;
 
-/// A word that ranks 0 and 1 pass back and forth, through neither library.
-class Flag {
+/// Memory of each rank that all can reach, through neither library.
+class Window {
  public:
-  explicit Flag(int rank) : rank_(rank) {
-    MPI_Aint bytes = rank == 0 ? 4096 : 0;
-    int unit = 1;
-    MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, MPI_COMM_WORLD, static_cast<void*>(&word_),
-                            &window_);
-    MPI_Win_shared_query(window_, 0, &bytes, &unit, static_cast<void*>(&word_));
-    if (rank == 0) *word_ = 0;
+  explicit Window(std::size_t bytes) {
+    void* own = nullptr;
+    MPI_Win_allocate_shared(static_cast<MPI_Aint>(bytes), 1, MPI_INFO_NULL, MPI_COMM_WORLD,
+                            static_cast<void*>(&own), &window_);
+    std::memset(own, 0, bytes);
     MPI_Barrier(MPI_COMM_WORLD);
   }
-  Flag(const Flag&) = delete;
-  Flag& operator=(const Flag&) = delete;
-  ~Flag() {
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+  ~Window() {
     if (std::uncaught_exceptions() == 0) MPI_Win_free(&window_);  // It would wait for all ranks.
   }
+
+  template <class T>
+  [[nodiscard]] std::span<T> of(int rank) const {
+    MPI_Aint bytes = 0;
+    int unit = 1;
+    T* data = nullptr;
+    MPI_Win_shared_query(window_, rank, &bytes, &unit, static_cast<void*>(&data));
+    return {data, static_cast<std::size_t>(bytes) / sizeof(T)};
+  }
+
+ private:
+  MPI_Win window_{};
+};
+
+/// A word that ranks 0 and 1 pass back and forth.
+class Flag {
+ public:
+  explicit Flag(int rank) : rank_(rank) {}
 
   /// The seconds that one pass takes. They show whether the two cores share a cache.
   double latency() {
@@ -90,8 +107,8 @@ class Flag {
 
   int rank_;
   int passed_ = 0;
-  int* word_ = nullptr;
-  MPI_Win window_{};
+  Window window_{4096};
+  int* word_ = window_.of<int>(0).data();
 };
 
 class Bench {
@@ -114,6 +131,11 @@ class Bench {
     if (operation != "barrier" && operation != "ping_pong") {
       contest.push_back(contest_of(operation, shared_input, shared_output).front());
       contest.back().name = "shared";
+    }
+    // Any all-reduce brings each core about that much from others, which shows the cores' limit.
+    const Window window(operation == "all_reduce" && bytes <= largest_in_cache ? bytes + 64 : 64);
+    if (operation == "all_reduce" && bytes <= largest_in_cache) {
+      contest.push_back(reading_a_peer(window, input.first(count_)));
     }
     const int rounds = bytes <= (1U << 20U) ? 20 : 5;
     int burst = bytes <= (64U << 10U) ? 100 : 20;
@@ -266,6 +288,15 @@ class Bench {
     return between(
         {}, [](int) { return true; },  // A barrier has no result.
         [this] { world_.barrier(); }, [] { MPI_Barrier(MPI_COMM_WORLD); });
+  }
+
+  /// A plain copy of what another core has just written, without any flag or check.
+  [[nodiscard]] Contender reading_a_peer(const Window& window, Floats copy) const {
+    const int peer = me_ ^ 1;
+    const Floats theirs = aligned(window.of<float>(peer)).first(count_);
+    return {"a peer's memory", aligned(window.of<float>(me_)).first(count_),
+            [=] { std::memcpy(copy.data(), theirs.data(), copy.size_bytes()); },
+            holds(copy, [=](std::size_t i, int turn) { return value_of(peer, i, turn); })};
   }
 
   /// Each even rank's data goes to the next rank and back.

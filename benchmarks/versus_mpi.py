@@ -37,7 +37,7 @@ Launcher = Callable[..., subprocess.CompletedProcess[str]]
 Results = dict[str, dict[int, dict[str, float]]]
 
 OURS = {"instep": "ordinary memory", "shared": "shared buffers"}
-LIMITS = ("x += y", "memcpy")
+LIMITS = ("x += y", "memcpy", "a peer's memory")
 FAR_FROM = 130e-9  # A flag has taken about 50 ns through a shared cache, and over 200 without.
 CORES = len(os.sched_getaffinity(0))
 
@@ -140,7 +140,7 @@ def table(title: str, results: Results, peer: str) -> Table:
                 for limit in LIMITS
                 if limit in times
             )
-            rows.append([*row, "".join(limits)])
+            rows.append([*row, "; ".join(limits)])
         if len(by_size) > 1:
             row = [operation, f"geometric mean of {len(by_size)}", ""]
             for name in OURS:

@@ -33,7 +33,7 @@ struct Cut {
 // clang-format off
 //                                pieces  least      most
 inline constexpr Cut two_way      {1,     128 * KiB, 128 * KiB};  // Every rank writes and reads.
-inline constexpr Cut one_way      {8,     16 * KiB,  128 * KiB};  // Readers overlap the writer.
+inline constexpr Cut one_way      {8,     32 * KiB,  128 * KiB};  // Readers overlap the writer.
 inline constexpr Cut crowded      {1,     1 * MiB,   1 * MiB};    // A step costs context switches.
 // clang-format on
 

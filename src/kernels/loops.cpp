@@ -121,6 +121,15 @@ void combine_two(T* output, const T* left, const T* right, size_t count, Combine
   for (size_t i = 0; i < count; ++i) output[i] = combine(left[i], right[i]);
 }
 
+/// A line that another core has written is then read and written in one go. A copy afterwards takes
+/// a fifth longer.
+template <class T, class Combine>
+void combine_into_two(T* output, T* copy, const T* left, const T* right, size_t count,
+                      Combine combine) {
+  INSTEP_INDEPENDENT
+  for (size_t i = 0; i < count; ++i) output[i] = copy[i] = combine(left[i], right[i]);
+}
+
 template <class T>
 void divide(T* values, size_t count, const Reduction& job) {
   if constexpr (std::is_floating_point_v<T> || std::is_same_v<T, std::int64_t> ||
@@ -132,8 +141,8 @@ void divide(T* values, size_t count, const Reduction& job) {
 }
 
 /// Done tile by tile, while the results are in the first-level cache.
-void copy_results(const Reduction& job, size_t offset, size_t bytes) {
-  for (int i = 0; i < job.copy_count; ++i) {
+void copy_results(const Reduction& job, size_t offset, size_t bytes, int first_copy = 0) {
+  for (int i = first_copy; i < job.copy_count; ++i) {
     std::memcpy(job.copies[i] + offset, job.output + offset, bytes);
   }
 }
@@ -143,18 +152,24 @@ void fold(const Reduction& job, Combine combine) {
   constexpr size_t tile = tile_bytes / sizeof(T);
   alignas(64) T partial[tile];  // NOLINT(modernize-avoid-c-arrays): see the top of the file.
   const int last = job.input_count - 1;
+  const bool fuses = last > 0 && job.copy_count > 0 && job.op != Op::average;
   for (size_t first = 0; first < job.count; first += tile) {
     const size_t count = job.count - first < tile ? job.count - first : tile;
     const auto input = [&](int i) { return reinterpret_cast<const T*>(job.inputs[i]) + first; };
     T* const output = reinterpret_cast<T*>(job.output) + first;
     const T* so_far = input(0);
     for (int i = 1; i <= last; ++i) {
-      combine_two(i == last ? output : partial, so_far, input(i), count, combine);
+      if (i == last && fuses) {
+        T* const copy = reinterpret_cast<T*>(job.copies[0]) + first;
+        combine_into_two(output, copy, so_far, input(i), count, combine);
+      } else {
+        combine_two(i == last ? output : partial, so_far, input(i), count, combine);
+      }
       so_far = partial;
     }
     if (last == 0) std::memmove(output, so_far, count * sizeof(T));
     divide(output, count, job);
-    copy_results(job, first * sizeof(T), count * sizeof(T));
+    copy_results(job, first * sizeof(T), count * sizeof(T), fuses ? 1 : 0);
   }
 }
 
@@ -265,7 +280,7 @@ void copy_past_cache(std::byte* output, const std::byte* input, size_t bytes) {
 }
 
 void refill(std::byte* lane, std::byte* output, const std::byte* input, size_t bytes) {
-  constexpr size_t run = 32;  // A fixed size compiles to vector moves.
+  constexpr size_t run = 64;  // A fixed size compiles to vector moves.
   size_t done = 0;
   for (; done + run <= bytes; done += run) {
     std::memcpy(output + done, lane + done, run);
