@@ -41,6 +41,7 @@ class Reducer {
         partial_dtype_(widens_ ? DType::float32 : dtype_),
         op_(call.reduction == Op::average ? Op::sum : call.reduction),
         scatters_(call.operation == Operation::reduce_scatter),
+        swaps_(!scatters_ && leaders_.hosts().size() == 2),
         network_dtype_(scatters_ ? std::nullopt : network_type_for(partial_dtype_, op_)),
         count_(longest / size_of(dtype_)) {
     const std::size_t each = size_of(partial_dtype_) * (scatters_ ? levels.me.size : 1);
@@ -166,17 +167,41 @@ class Reducer {
     return scatters_ ? layout.counts[leaders_.own_host()] : layout.total;
   }
 
+  /// Whether the output has the type and place of the results.
+  [[nodiscard]] bool is_direct() const {
+    return call_.operation == Operation::all_reduce && !widens_;
+  }
+
+  /// Where a leader's partial results lie while they travel. Those of a host with one rank are its
+  /// input, which needs no copy if the network only reads it.
+  [[nodiscard]] Buffer outbound_of(GlooGroup& gloo_group, std::size_t chunk,
+                                   std::size_t count) const {
+    const bool lends =
+        swaps_ && is_direct() && levels_.local_size() == 1 && gloo_group.survives_loss_of_input();
+    return lends ? part_of(call_.output.whole(), chunk)
+                 : partials_in(gloo_group.buffers(chunk).outbound, count);
+  }
+
   void start(std::size_t chunk) {
     const Layout layout = layout_of(chunk);
     if (!leaders_.includes_me())
       return reduce_on_host(chunk, layout.total, {nullptr, 0, partial_dtype_});
     GlooGroup& gloo_group = leaders_.gloo_group(waiter_);
-    auto& [outbound, inbound] = gloo_group.buffers(chunk);
+    std::vector<std::byte>& inbound = gloo_group.buffers(chunk).inbound;
     const std::size_t hosts = layout.counts.size();
     const std::size_t own = layout.counts[leaders_.own_host()];
-    const Buffer padded = partials_in(outbound, scatters_ ? layout.total : own * hosts);
+    const Buffer padded = outbound_of(gloo_group, chunk, scatters_ ? layout.total : own * hosts);
     const Buffer partial = padded.slice(0, layout.total);
     reduce_on_host(chunk, layout.total, partial);
+    if (swaps_) {
+      std::vector<std::size_t> sizes(2);
+      sizes[1 - leaders_.own_host()] = partial.bytes();
+      return gloo_group.start(chunk, {.operation = Operation::all_to_all,
+                                      .input = bytes_of(partial),
+                                      .output = bytes_of(partials_in(inbound, layout.total)),
+                                      .sends = sizes,
+                                      .receives = sizes});
+    }
     if (network_dtype_) {
       return gloo_group.start(chunk, {.operation = Operation::all_reduce,
                                       .output = bytes_of(partial),
@@ -197,6 +222,14 @@ class Reducer {
     leaders_.await(chunk, waiter_);
     GlooGroup& gloo_group = leaders_.gloo_group(waiter_);
     auto& [outbound, inbound] = gloo_group.buffers(chunk);
+    if (swaps_) {
+      const Buffer own = outbound_of(gloo_group, chunk, layout.total);
+      std::vector<const std::byte*> inputs(2, inbound.data());
+      inputs[leaders_.own_host()] = own.data;
+      const Buffer sum = is_direct() ? part_of(call_.output.whole(), chunk) : own;
+      reduce(inputs, sum, op_);
+      return sum;
+    }
     if (network_dtype_) return partials_in(outbound, layout.total);
 
     const std::size_t hosts = layout.counts.size();
@@ -218,10 +251,9 @@ class Reducer {
     const bool leads = leaders_.includes_me();
     if (leads && call_.reduction == Op::average) reduce({reduced.data}, reduced, Op::average);
     const Buffer output = part_of(call_.output.whole(), chunk);
-    const bool is_direct = call_.operation == Operation::all_reduce && !widens_;
     Buffer results = reduced;
     if (levels_.local_size() > 1) {
-      results = is_direct ? output : partials_in(levels_.scratch, count_for_host(layout));
+      results = is_direct() ? output : partials_in(levels_.scratch, count_for_host(layout));
       levels_.host.run({.operation = Operation::broadcast,
                         .input = leads ? reduced : results,
                         .output = results},
@@ -246,6 +278,7 @@ class Reducer {
   DType partial_dtype_;
   Op op_;
   bool scatters_;
+  bool swaps_;  // Two hosts trade whole partial results: a ring's bytes, in one hop and not two.
   std::optional<DType> network_dtype_;
   std::size_t count_;
   bool is_small_ = false;

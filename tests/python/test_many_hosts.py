@@ -5,7 +5,9 @@ import random
 import resource
 import signal
 import subprocess
+import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -145,6 +147,23 @@ def test_a_death_reaches_all_past_ranks_that_are_stopped(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_tensor_may_be_freed_after_a_timeout_while_it_is_still_being_sent():
+    def job():
+        peer = instep.all_gather(os.getpid())[1]
+        data, group = torch.zeros(1 << 25), dist.new_group(timeout=timedelta(seconds=4))
+        if instep.rank() == 0:
+            threading.Timer(0.5, os.kill, [peer, signal.SIGSTOP]).start()
+        with pytest.raises(instep.TimeoutError):
+            while True:
+                dist.all_reduce(data, group=group)
+        if instep.rank() == 0:
+            data.untyped_storage().resize_(0)
+            os.kill(peer, signal.SIGCONT)
+        return instep.combine(torch.ones(1 << 20), op="sum")[0].item()
+
+    assert run(job, 2, hosts=2) == [2, 2]
+
+
 def test_a_rank_that_is_stopped_in_a_large_message_for_over_the_host_timeout_is_awaited():
     def job():
         data = torch.full([1 << 25], float(instep.rank()))
