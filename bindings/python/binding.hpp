@@ -22,7 +22,7 @@ void bind_membership(const py::module_& module);
 void bind_coordination(py::module_& module);
 void bind_rows(py::module_& module);
 void bind_data(py::module_& module);
-void bind_training(const py::module_& module);
+void bind_training(py::module_& module);
 void bind_tables(py::module_& module);
 void bind_active(py::module_& module);
 void bind_federated(py::module_& module);

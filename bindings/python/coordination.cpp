@@ -61,7 +61,8 @@ std::pair<std::uint64_t, bool> agree(Group& group, std::string label, py::handle
   const Outcome outcome = outcome_of(error);
   return without_gil([&] {
     std::pair<std::uint64_t, bool> all;
-    for (const auto& sizes : detail::agree(group, outcome, terms, {count, flag ? 1U : 0U}, options)) {
+    for (const auto& sizes :
+         detail::agree(group, outcome, terms, {count, flag ? 1U : 0U}, options)) {
       all = {all.first + sizes[0], all.second || sizes[1] != 0};
     }
     return all;

@@ -1,5 +1,6 @@
 // The sum of a step's micro-batches.
 #include "binding.hpp"
+#include "kernels/kernels.hpp"
 #include "training/pairwise_sum.hpp"
 
 namespace instep::python {
@@ -29,9 +30,18 @@ py::list handovers_of(const PairwiseSum& sum) {
   return all;
 }
 
+void copy_past_cache(py::handle to, py::handle from) {
+  static const kernels::Kernels& fastest = kernels::select("");
+  const auto target = View(to).bytes();
+  const auto source = ConstView(from).bytes();
+  if (target.size() != source.size()) throw py::value_error("the tensors differ in size");
+  without_gil([&] { fastest.copy_past_cache(target.data(), source.data(), source.size()); });
+}
+
 }  // namespace
 
-void bind_training(const py::module_& module) {
+void bind_training(py::module_& module) {
+  module.def("copy_past_cache", copy_past_cache);
   py::class_<PairwiseSum>(module, "PairwiseSum")
       .def(py::init<const std::vector<std::size_t>&, const std::vector<std::vector<int>>&>())
       .def_property_readonly("handovers", handovers_of)

@@ -5,12 +5,14 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from instep._model.slots import ALIGNMENT, Slot
 
 _BUCKET_BYTES = 16 << 20
 _LARGE = 1 << 14  # Elements. From here on a gradient is worth a hook of its own.
+_STREAMED_BYTES = 1 << 18
 
 
 class Bucket:
@@ -39,6 +41,21 @@ class Flat:
     @functools.cached_property
     def views(self) -> dict[int, Tensor]:
         return self._bucket.views(self.tensor)
+
+
+def suits_streaming(view: Tensor, value: Tensor) -> bool:
+    """Whether one core would copy it byte for byte. Plain stores would first have to take each line
+    of a shared bucket back from the ranks that summed it."""
+    return (
+        value.is_cpu
+        and value.nbytes >= _STREAMED_BYTES
+        and type(value) is Tensor
+        and value.dtype == view.dtype
+        and value.is_contiguous()
+        and view.is_contiguous()
+        and not (value.is_conj() or value.is_neg())
+        and torch.get_num_threads() == 1
+    )
 
 
 def buckets_of(slots: Mapping[int, Slot], ranks: int) -> list[Bucket]:

@@ -64,7 +64,9 @@ class OnStep(_Passes):
 
     is_strict = True
 
-    def __init__(self, work: Work, encoder: Encoder, recompute: bool, root: int, step: Step) -> None:
+    def __init__(
+        self, work: Work, encoder: Encoder, recompute: bool, root: int, step: Step
+    ) -> None:
         super().__init__(work, encoder, recompute, root)
         self._changes, self._step = work.new_sum("changes"), step
 

@@ -14,7 +14,7 @@ from instep._comm.pool import Pool
 from instep._model.slots import nothing, wide
 from instep._support.errors import Error
 from instep._torch import objects
-from instep._train.buckets import Bucket, Flat
+from instep._train.buckets import Bucket, Flat, suits_streaming
 from instep._train.finishing import Finisher
 
 Found = dict[int, Tensor]
@@ -190,9 +190,13 @@ class PairwiseSum:
                 value = value.to_dense()
             if stack.open is None:
                 stack.open = stack.take()
-            targets, sources = again if at in filled else fresh
-            targets.append(stack.open.views[at])
-            sources.append(value)
+            view = stack.open.views[at]
+            if at not in filled and stack.bucket.is_large and suits_streaming(view, value):
+                _core.copy_past_cache(view, value)
+            else:
+                targets, sources = again if at in filled else fresh
+                targets.append(view)
+                sources.append(value)
             filled.add(at)
         objects.copy_each(*fresh)
         objects.add_each(*again)
