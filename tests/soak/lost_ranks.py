@@ -119,9 +119,7 @@ def main(faults=1000, seed=0):
     third = len(prints) // 3
     middle, last = (torch.tensor(each).amax(0) for each in (prints[third:-third], prints[-third:]))
     losses, joins = log.count("lost rank"), log.count("joined")
-    print(
-        f"{faults} faults and {faults // 100} cuts: {losses} losses and {joins} joins, the same bits"
-    )
+    print(f"{faults} faults, {faults // 100} cuts: {losses} losses, {joins} joins, the same bits")
     print(f"descriptors, threads and MiB went from {middle.tolist()} to {last.tolist()}")
     assert (last <= middle * 1.1 + 8).all()
 
