@@ -225,16 +225,25 @@ def own_calls():
         "global_step": lambda: instep.global_step(model, [([rank], ones(1, 3))], torch.sum),
         "average": lambda: federated.average(model, 1),
         "backward": lambda: step.backward(model, lambda _: model(ones(1, 3)).sum()),
+        "predict_windows": lambda: list(
+            instep.predict_windows(
+                lambda x: x.to("standin") + model.bias[0], [torch.ones(1, 64, 8)], size=(8, 8)
+            )
+        ),
     }
 
 
 @pytest.mark.parametrize(
-    "name", ["gather_rows", "all_gather_rows", "global_step", "average", "backward"]
+    "name",
+    ["gather_rows", "all_gather_rows", "global_step", "average", "backward", "predict_windows"],
 )
 @pytest.mark.parametrize("env", [{}, GUARD], ids=["unguarded", "guarded"])
-def test_a_death_in_one_of_insteps_calls_on_the_device_leaves_nothing_hanging(name, env):
+@pytest.mark.parametrize("connects", [False, True], ids=["connected", "connecting"])
+def test_a_death_in_one_of_insteps_calls_on_the_device_leaves_nothing_hanging(name, env, connects):
     def job():
         call = own_calls()[name]
+        if connects:
+            standin.connect_like_nccl()
         if instep.rank() == 1:
             dist.all_to_all = dist.all_reduce = c10d.all_gather_into = lambda *_, **__: die()
         with pytest.raises(instep.PeerLostError):

@@ -1,9 +1,8 @@
 """A group's ranks as the workflows see them: shared failure, agreed arguments, moving values."""
 
-import contextlib
 import pickle
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -24,6 +23,9 @@ _FATAL = (MismatchError, PeerLostError, DeadlockError, TimeoutError)
 
 Prepare = Callable[[], tuple[Sequence[Any], int, str]]
 """Returns the values that this rank sends, the root, and terms that cover the root."""
+
+DeviceCalls = Callable[[Any], object]
+"""Takes torch's group."""
 
 
 class Agreement:
@@ -88,30 +90,33 @@ class Communicator:
         group = self.torch_group
         return group if group is not None and c10d.has_device_backend(group, device) else None
 
-    @contextlib.contextmanager
-    def on_device(self, name: str, device: torch.device) -> Iterator[dist.ProcessGroup | None]:
-        """For calls of `device_group`, which have finished after the block. An agreement must come
-        before, with all their memory, and another after, so that no rank leaves early."""
-        try:
-            yield self.device_group(device)
-        except BaseException as error:  # The others are inside the backend by now.
-            self.abandon(f"failed in {name}(): {error!r}")
-            if (group := self.torch_group) is not None:
-                c10d.abort_device_backends(group)
-            raise
-        self.await_device(name, device)
+    def on_device(self, name: str, device: torch.device, calls: DeviceCalls) -> None:
+        """Makes `calls` of `device_group`, and waits until they have finished. An agreement must
+        come before, with all their memory, and another after, so that no rank leaves early."""
+        stream = torch.accelerator.current_stream(device)
 
-    def await_device(self, name: str, device: torch.device) -> None:
-        """After calls of `device_group`, which would wait for ever for a rank that has died."""
-        if device != c10d.CPU:
-            self.watch(name, torch.accelerator.current_stream(device).record_event().synchronize)
+        def finish(group: Any) -> None:
+            calls(group)
+            stream.record_event().synchronize()
 
-    def watch(self, name: str, work: Callable[[], None]) -> None:
-        """Runs on another thread what may block behind a call of `device_group`."""
+        self.launch(name, stream, finish)
+
+    def launch(self, name: str, stream: torch.Stream, calls: DeviceCalls) -> None:
+        """On a watched thread: connecting, or a launch behind a stuck call, would wait for ever
+        for a rank that has died."""
+        group, is_inference = self.device_group(stream.device), torch.is_inference_mode_enabled()
+
+        def work() -> None:
+            with stream, torch.inference_mode(is_inference), torch.no_grad():
+                calls(group)
+
         try:
             self.core.watch(work, f"{name}()")
-        except _FATAL:
-            if (group := self.torch_group) is not None:
+        except BaseException as error:  # The others are inside the backend by now.
+            self.abandon(
+                FOLLOWED if isinstance(error, _FATAL) else f"failed in {name}(): {error!r}"
+            )
+            if group is not None:
                 c10d.abort_device_backends(group)
             raise
 

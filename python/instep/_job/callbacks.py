@@ -15,22 +15,13 @@ _SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.distri
 _refusal = contextvars.ContextVar[tuple[str, str, bool] | None]("refusal", default=None)
 
 
+@contextlib.contextmanager
 def without_collectives(
     callback: str, alternative: str, *, only_torchs: bool = False
-) -> contextlib.AbstractContextManager[None]:
+) -> Iterator[None]:
     """In the block, those of instep and of torch.distributed raise before they start."""
     watch_torch()
-    return _refusing((callback, alternative, only_torchs))
-
-
-def with_collectives() -> contextlib.AbstractContextManager[None]:
-    """For instep's own calls from within such a block."""
-    return _refusing(None)
-
-
-@contextlib.contextmanager
-def _refusing(refusal: tuple[str, str, bool] | None) -> Iterator[None]:
-    token = _refusal.set(refusal)
+    token = _refusal.set((callback, alternative, only_torchs))
     try:
         yield
     finally:

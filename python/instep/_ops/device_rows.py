@@ -1,11 +1,13 @@
 """Moves planned rows from device to device, by NCCL or its like."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from instep import _core
-from instep._comm.communicator import Communicator
+from instep._comm.communicator import Communicator, DeviceCalls
 from instep._torch import c10d
 
 
@@ -29,12 +31,11 @@ class DeviceRows:
         with comm.agree(self._name):
             sent = self._bytes_of(self._like if own is None else own)
             joined = self._room(sum(self._counts) if self._receives else 0)
-        with comm.on_device(self._name, self._like.device) as group:
-            if root is None and len(set(self._counts)) == 1:
-                c10d.all_gather_into(joined, sent, group)
-            else:
-                blocks = [sent if root in (None, rank) else sent[:0] for rank in range(comm.size)]
-                dist.all_to_all(self._by_rank(joined), blocks, group=group)
+        if root is None and len(set(self._counts)) == 1:
+            self._run(partial(c10d.all_gather_into, joined, sent))
+        else:
+            blocks = [sent if root in (None, rank) else sent[:0] for rank in range(comm.size)]
+            self._run(partial(dist.all_to_all, self._by_rank(joined), blocks))
         with comm.agree(self._name):
             if self._receives and self._plan.is_by_id:
                 return self._rows_of(joined).index_select(0, self._sources())
@@ -45,16 +46,18 @@ class DeviceRows:
         with comm.agree(self._name):
             joined = self._in_rank_order(whole if self._receives and whole is not None else None)
             own, summands = self._room(self._counts[comm.rank]), self._rows_of(joined)
-        with comm.on_device(self._name, self._like.device) as group:
-            if root is None:
-                dist.all_reduce(summands, group=group)
-            else:
-                blocks = [own if rank == root else own[:0] for rank in range(comm.size)]
-                dist.all_to_all(blocks, self._by_rank(joined), group=group)
+        if root is None:
+            self._run(lambda group: dist.all_reduce(summands, group=group))
+        else:
+            blocks = [own if rank == root else own[:0] for rank in range(comm.size)]
+            self._run(partial(dist.all_to_all, blocks, self._by_rank(joined)))
         with comm.agree(self._name):
             if root is None:
                 own.copy_(self._by_rank(joined)[comm.rank])
             return self._rows_of(own)
+
+    def _run(self, calls: DeviceCalls) -> None:
+        self._comm.on_device(self._name, self._like.device, calls)
 
     def _in_rank_order(self, whole: Tensor | None) -> Tensor:
         """A copy, with zeros for the rows that were dropped."""

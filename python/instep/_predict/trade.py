@@ -1,5 +1,7 @@
 """Sends each rank its tensors, from device to device where NCCL or its like can."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -35,8 +37,8 @@ def _direct(
             for view, tensor in zip(views, tensors, strict=True):
                 view.copy_(tensor)
         incoming = [_room(layout, device) for layout in layouts]
-    with comm.on_device(name, device) as group:
-        dist.all_to_all([flat for flat, _ in incoming], [flat for flat, _ in outgoing], group=group)
+    flats = [flat for flat, _ in incoming], [flat for flat, _ in outgoing]
+    comm.on_device(name, device, functools.partial(dist.all_to_all, *flats))
     with comm.agree(name):
         return [views for _, views in incoming]
 

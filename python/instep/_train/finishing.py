@@ -67,7 +67,7 @@ class Finisher:
             device, stream = self._streams.popitem()
             torch.accelerator.current_stream(device).wait_stream(stream)
         while self._devices:
-            self._comm.await_device(self._name, self._devices.pop())
+            self._comm.on_device(self._name, self._devices.pop(), lambda _: None)
         if self._thread is not None:
             thread, self._thread = self._thread, None
             thread.shutdown(wait=False)
@@ -76,19 +76,13 @@ class Finisher:
             thread.shutdown()
 
     def _launch(self, bucket: Bucket, own: list[Tensor], output: Tensor, aside: bool) -> None:
-        """Watched, since a kernel's launch can block behind a call that a dead rank has left."""
         if self._failure is not None:  # It came through a backward pass, and NCCL is aborted.
             raise self._failure
         stream = self._stream_for(bucket.device, aside)
-        is_inference = torch.is_inference_mode_enabled()
         self._devices.add(bucket.device)
-
-        def work() -> None:
-            with stream, torch.inference_mode(is_inference):
-                self._on_device(bucket, own, output)
-
+        calls = functools.partial(self._on_device, bucket, own, output)
         try:
-            self._comm.watch(self._name, work)
+            self._comm.launch(self._name, stream, calls)
         except Error as error:
             self._failure = error
             raise
@@ -116,9 +110,9 @@ class Finisher:
         if result is not output:
             output.copy_(result)
 
-    def _on_device(self, bucket: Bucket, own: list[Tensor], output: Tensor) -> None:
+    def _on_device(self, bucket: Bucket, own: list[Tensor], output: Tensor, group: Any) -> None:
         comm, tree, room = self._comm, self._tree, self._room(bucket, bucket.device)
-        group, nothing, kept = comm.device_group(bucket.device), output[:0], tree.kept
+        nothing, kept = output[:0], tree.kept
         for giver, given, taker, part in tree.handovers:
             if giver == taker == comm.rank:
                 own[part].add_(own[given])

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from instep._comm.communicator import Communicator
-from instep._job.callbacks import with_collectives
 from instep._model.sharding import Sharding, ranks_of
 from instep._model.slots import nothing, wide
 from instep._torch import c10d, fsdp
@@ -223,9 +222,9 @@ class ShardedSum:
             room = received if received.is_cpu else torch.empty_like(received, device="cpu")
             getattr(comm.core, operation)(sent.cpu(), room, f"{self._name}()")
             received.copy_(room)
+        elif operation == "all_gather":
+            gather = functools.partial(c10d.all_gather_into, received, sent)
+            comm.on_device(self._name, piece.device, gather)
         else:
-            with with_collectives(), comm.on_device(self._name, piece.device) as group:
-                if operation == "all_gather":
-                    c10d.all_gather_into(received, sent, group)
-                else:
-                    dist.all_to_all(list(received), list(sent), group=group)
+            trade = functools.partial(dist.all_to_all, list(received), list(sent))
+            comm.on_device(self._name, piece.device, trade)

@@ -96,8 +96,7 @@ def _average_through_nccl(comm: Communicator, state: State, weight: float) -> No
         if weight > 0:
             for part, tensor in pairs:
                 part.add_(tensor.double(), alpha=weight)
-    with comm.on_device(_NAME, vector.device) as group:
-        dist.all_reduce(vector, group=group)
+    comm.on_device(_NAME, vector.device, lambda group: dist.all_reduce(vector, group=group))
     with comm.agree(_NAME):
         vector.div_(vector.new_tensor(total))  # CUDA would multiply by a number's reciprocal.
         state.assign([part if like.is_floating_point() else part.round_() for part, like in pairs])
