@@ -110,7 +110,7 @@ class Trainer(Resuming):
         if self.args.optim == "adamw_torch_fused" and self.args.device.type == "cpu":
             # That kernel rounds an element by its place in the tensor, and so by the shards.
             self.args.optim = type(self.args.optim)("adamw_torch")
-        if self._has_own_shards():
+        if self._is_sharded() and not self.is_fsdp_enabled:
             self.is_distributed_loading_by_transformers = True  # So it is not wrapped in DDP.
         self.add_callback(StepsPosition)
 

@@ -40,7 +40,8 @@ class StepsPosition(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 class Resuming(transformers.Trainer):  # type: ignore[misc]
-    """transformers cannot store the optimiser of a model that the program has sharded."""
+    """transformers cannot store the optimiser of a model that the program has sharded, nor tied
+    weights whose shards are uneven."""
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """transformers' own, but True takes the newest checkpoint that a kill has not cut short."""
@@ -50,7 +51,7 @@ class Resuming(transformers.Trainer):  # type: ignore[misc]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """transformers' own. Collective for a sharded model, which rank 0 gathers in CPU memory."""
-        if not self._has_own_shards():
+        if not self._is_sharded():
             return super().save_model(output_dir, _internal_call)  # type: ignore[no-any-return]
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
         whole = get_model_state_dict(self.model, options=options)
@@ -59,11 +60,11 @@ class Resuming(transformers.Trainer):  # type: ignore[misc]
             whole[name] = first.setdefault(id(each), whole[name])  # Tied again.
         once(lambda: self._save(output_dir or self.args.output_dir, whole))
 
-    def _has_own_shards(self) -> bool:
-        return not self.is_fsdp_enabled and any(map(fsdp.is_fsdp2, self.model.modules()))
+    def _is_sharded(self) -> bool:
+        return any(map(fsdp.is_fsdp2, self.model.modules()))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if not self._has_own_shards():
+        if not self._is_sharded():
             return super()._save_optimizer_and_scheduler(output_dir)  # type: ignore[no-any-return]
         state = {"model": self.model, "optimizer": self.optimizer, "schedule": self.lr_scheduler}
         save(state, Path(output_dir, _SHARDS))
@@ -74,16 +75,18 @@ class Resuming(transformers.Trainer):  # type: ignore[misc]
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not self._has_own_shards():
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-        elif not load({"model": self.model}, Path(resume_from_checkpoint, _SHARDS)):
+        shards = Path(resume_from_checkpoint, _SHARDS)
+        if self._is_sharded() and load({"model": self.model}, shards):
+            return
+        if self._is_sharded() and not self.is_fsdp_enabled:
             raise ValueError(
                 f"{resume_from_checkpoint} was saved from a whole model, or with save_only_model, "
                 "so a sharded one cannot go on from it. Resume without fully_shard"
             )
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        if not self._has_own_shards():
+        if not self._is_sharded():
             return super()._load_best_model()  # type: ignore[no-any-return]
         self._load_from_checkpoint(self.state.best_model_checkpoint)
 
