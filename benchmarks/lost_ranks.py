@@ -1,4 +1,4 @@
-"""What a death, `instep run` itself and a slow rank cost, beside torchrun's restart.
+"""What a death, `instep run` itself and a slow rank cost, beside torchrun and any torchft.
 
     python benchmarks/lost_ranks.py
 
@@ -6,6 +6,7 @@ Three ranks train a small network in steps of about 50 ms. A micro-batch mostly 
 ranks need no core of their own. A pause lasts from a SIGKILL to the end of the next step.
 """
 
+import importlib.util
 import os
 import signal
 import statistics
@@ -24,10 +25,14 @@ from instep._train import pacing
 STEPS, MICRO_BATCHES, PAUSE = 120, 21, 0.0065
 
 
+def network() -> nn.Module:
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.Linear(64, 16))
+
+
 def train(folder: Path, how: str) -> None:
     instep.init()
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.Linear(64, 16))
+    model = network()
     optimizer = torch.optim.Adam(model.parameters())
     data = torch.randn(STEPS * MICRO_BATCHES * 2, 16)
     steps = instep.Steps(data, global_batch_size=MICRO_BATCHES * 2, micro_batch_size=2)
@@ -103,6 +108,9 @@ def main() -> None:
             f"{launcher}: a pause of {statistics.median(pauses):.2f} s, a step {step:.3f} s",
             flush=True,
         )
+    if importlib.util.find_spec("torchft"):
+        pause = importlib.import_module("lost_ranks_torchft").pause
+        print(f"torchft: a pause of {statistics.median(pause() for _ in range(3)):.2f} s")
     ratios = [timed("calm", "one host")[0] / timed("calm", "torchrun")[0] for _ in range(3)]
     print(f"without faults, a step takes {statistics.median(ratios):.3f} times that under torchrun")
     gain = timed("slow, equal shares", "one host")[0] / timed("slow", "one host")[0]
