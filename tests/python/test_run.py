@@ -52,7 +52,7 @@ def test_each_workflow_goes_on_after_a_death_also_rank_0s(tmp_path):
     done = run_job("whole_job", tmp_path, *(f"{each}:SIGKILL" for each in faults))
     assert (tmp_path / "result").read_text() == undisturbed("whole_job")
     lost = re.findall(r"instep: lost rank (\d), which was killed by SIGKILL", done.stderr)
-    assert "FlightRecorder" not in done.stderr
+    assert not re.search("FlightRecorder|BUFFER_SIZE", done.stderr)
     assert lost == ["1", "0", "2", "0", "0"] and done.stderr.count("joined; going on") == 3
     status = command(sys.executable, "-m", "instep", "status", "--job", tmp_path / "job").stdout
     assert status.count("lost rank") == 5 and "ended with status 0" in status

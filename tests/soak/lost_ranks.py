@@ -88,6 +88,8 @@ def disturb(folder, faults, dice, stack):
             time.sleep(0.05)
         # Newcomers that keep dying are started ever later, so some must get in.
         time.sleep(dice.expovariate(3) + (len(victims) < 3))
+        for mark in folder.glob("job/*/died.*"):  # By chance, two kills may hit one micro-batch.
+            mark.unlink(missing_ok=True)
         if number % 100 == 0:
             launchers[1].kill()
             launchers[1].wait()

@@ -65,7 +65,7 @@ def _live(member: Member, rank: Rank, start: int, command: Sequence[str]) -> int
         os.environ.pop(name, None)
     os.environ["LOCAL_RANK"] = str(rank.slot)
     # torch's flight recorder files calls under one rank for good, and complains when that changes.
-    os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", "0")
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
     if "OMP_NUM_THREADS" not in os.environ:  # As under torchrun, but on any number of ranks.
         torch.set_num_threads(1)
     sys.argv, sys.path[0] = list(command), str(Path(command[0]).resolve().parent)
