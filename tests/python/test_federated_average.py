@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import instep
-from federated_kit import Numbers, add_one, assert_all_equal, assert_close, copy_of, network, train
+from federated_kit import Numbers, add_one, assert_all_equal, copy_of, network, train
 from harness import launch, run
 from instep import federated
-from instep._job.lookup import communicator_of
 
 
 def odd_model(rank):
@@ -147,24 +146,13 @@ def test_every_mode_takes_a_model_on_a_device(rig):
 
 def test_average_on_a_device(rig):
     def job():
-        model = network(instep.rank()).to(rig.device)
-        federated.average(model, 1 + instep.rank())
-        return copy_of(model.cpu())
-
-    expected = weighted_mean([copy_of(network(rank)) for rank in range(2)], [1, 2])
-    assert_close(run(job, 2, backend=rig.backend)[0], expected)
-
-
-def test_the_reduction_for_nccl_gives_the_same_mean_on_gloo():
-    def job():
         model = odd_model(instep.rank())
-        del model.of_complex64
+        del model.of_complex64  # It would keep the whole model off NCCL.
         before = copy_of(model)
-        comm, state = communicator_of(None), federated._state.State(model)
-        federated._average._average_through_nccl(comm, state, [1, 3][instep.rank()])
-        return before, copy_of(model)
+        federated.average(model.to(rig.device), [1, 3][instep.rank()])
+        return before, copy_of(model.cpu())
 
-    before, after = zip(*run(job, 2, backend="gloo"), strict=True)
+    before, after = zip(*run(job, 2, backend=rig.backend), strict=True)
     assert_all_equal([weighted_mean(before, [1, 3]), *after])
 
 
