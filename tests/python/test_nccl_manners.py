@@ -123,7 +123,11 @@ def test_the_flight_recorder_is_dumped_before_the_abort(tmp_path):
 
     outcomes = guarded(job, env={**GUARD, "TORCH_FR_DUMP_TEMP_FILE": f"{tmp_path}/trace"})
     expect(outcomes[:1], instep.PeerLostError, [1])
-    assert pickle.loads((tmp_path / "trace0").read_bytes()) is False
+    dump = pickle.loads((tmp_path / "trace0").read_bytes())
+    if hasattr(dist.distributed_c10d._world, "pg_flight_recorder_hooks"):
+        assert dump["entries"][-1]["profiling_name"].startswith("standin:all")
+    else:
+        assert dump is False
 
 
 def test_crossed_groups_among_ranks_that_tally():

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from instep._torch.c10d import has_device_backend
 from instep._torch.patching import after_import, wrap, wrap_by_name
 
 Ranks = dict[int, int]
@@ -108,7 +109,9 @@ def observe_founding(is_watched: Callable[[Collection[str]], bool]) -> None:
 def _connects_at_once(backend: str) -> bool:
     if backend == "gloo":
         return os.environ.get("TORCH_GLOO_LAZY_INIT", "0").lower() in ("0", "n", "no", "f", "false")
-    return backend == "nccl2" or (backend == "nccl" and torch.__version__ >= "2.15")
+    default = "1" if torch.__version__ >= "2.15" else "0"
+    is_newer = (os.environ.get("TORCH_DIST_USE_NCCL2") or default) == "1"
+    return backend == "nccl2" or (backend == "nccl" and is_newer)
 
 
 @functools.cache
@@ -151,8 +154,7 @@ def observe_devices() -> torch.library.Library:
 
 def _dump_flight_recorder() -> None:
     """To the file that torch's watchdog would have written, had the guard not come first."""
-    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace", None)
-    if dump is None or os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT") == "0":
+    if (dump := _flight_recorder()) is None or os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT") == "0":
         return
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     names = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
@@ -160,6 +162,17 @@ def _dump_flight_recorder() -> None:
     file = Path(f"{prefix}{dist.get_rank()}")
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(dump())
+
+
+def _flight_recorder() -> Callable[[], bytes] | None:
+    """The older NCCL backend has its own. Newer torch keeps one for each other backend."""
+    private: Any = torch._C._distributed_c10d
+    for group in list(getattr(c10d._world, "pg_flight_recorder_hooks", ())):
+        for device in group._device_types:
+            backend = group._get_backend(device)
+            if has_device_backend(group, device) and not connects_lazily(backend):
+                return functools.partial(private._dump_fr_trace, backend=backend.name())
+    return getattr(private, "_dump_nccl_trace", None)
 
 
 def observe_graphs(kind: type) -> None:
