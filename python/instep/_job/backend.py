@@ -27,6 +27,7 @@ def register() -> None:
             c10d.BACKEND, _create, extended_api=True, devices=["cpu", "cuda"]
         )
         c10d.supply_default_backend()
+        c10d.skip_flight_recorder()
 
 
 def replace_gloo() -> None:

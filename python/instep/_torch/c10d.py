@@ -163,6 +163,12 @@ def supply_default_backend() -> None:
     c10d._new_process_group_helper = make_group_with_default
 
 
+def skip_flight_recorder() -> None:
+    """From torch 2.15 it adds half to a small call's time. instep names late ranks itself."""
+    if "TORCH_FR_BUFFER_SIZE" not in os.environ:
+        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(BACKEND)
+
+
 def let_ddp_allocate_from_backend() -> None:
     """The variable would change NCCL's buckets too, so it is left alone where there is a GPU."""
     if not torch.cuda.device_count():
