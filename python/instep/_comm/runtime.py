@@ -1,5 +1,6 @@
 """What the core asks of the interpreter when it explains a wait or a failure."""
 
+import functools
 import re
 import signal
 import sys
@@ -36,6 +37,7 @@ def origin_of(filename: str) -> tuple[int, str]:
     return _origin(path), printable(path.name)
 
 
+@functools.lru_cache(1024)
 def is_plumbing(filename: str) -> bool:
     """Whether it is a file of instep, torch or Python."""
     return _origin(Path(filename)) == _PLUMBING

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from instep._comm.communicator import Communicator
+from instep._comm.pool import Pool
 from instep._model.sharding import Sharding, ranks_of
 from instep._model.slots import nothing, wide
 from instep._torch import c10d, fsdp
@@ -133,8 +134,9 @@ class ShardedSum:
         pieces: list[ShardedPiece],
         buckets: list[Bucket],
         accept: Callable[[Found], Found],
+        pool: Pool,
     ) -> None:
-        self._comm, self._name, self._share = share.comm, name, share
+        self._comm, self._name, self._share, self._pool = share.comm, name, share, pool
         self._sharding, self._accept, self._sharded = sharding, accept, pieces
         self._whole = [_WholePiece(each, share.comm.size) for each in buckets]
         every: list[_Piece] = [*pieces, *self._whole]
@@ -204,7 +206,7 @@ class ShardedSum:
                     "that are called apart on their own"
                 )
             call.flag, length = bool(found), comm.size * piece.width
-            sent = torch.empty(length, dtype=piece.dtype, device=piece.device).view(comm.size, -1)
+            sent = self._pool.empty(length, piece.dtype, piece.device).view(comm.size, -1)
             piece.write(sent, found)
             self._used.update(found)
             found.clear()

@@ -93,10 +93,10 @@ class Work:
         """With a term for each chain, or only the `root`'s."""
         plan, share = self.plan, self.share
         counts = [int(rank == root) for rank in range(share.comm.size)]
-        if plan.pieces and root is None:
-            sharding = plan.scope.sharding
-            return ShardedSum(share, self.name, sharding, plan.pieces, plan.buckets, self._accepted)
         forecast, pool = plan.forecasts[purpose], self._settings.pool
+        if plan.pieces and root is None:
+            parts = plan.scope.sharding, plan.pieces, plan.buckets
+            return ShardedSum(share, self.name, *parts, self._accepted, pool)
         counts = share.counts if root is None else counts
         return PairwiseSum(share.comm, self.name, counts, plan.buckets, forecast, pool)
 
