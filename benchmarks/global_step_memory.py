@@ -21,6 +21,7 @@ def peak_mib() -> float:
 
 
 def growth(batch_count: int, recompute: bool) -> float:
+    torch.manual_seed(0)
     hidden = [nn.Linear(FEATURES, WIDTH), nn.GELU(), nn.Dropout(), nn.LayerNorm(WIDTH), nn.GELU()]
     encoder = nn.Sequential(*hidden, nn.Linear(WIDTH, 4))
     instep.global_step(encoder, [([0, 1], torch.randn(2, FEATURES))], torch.std)  # Loads code.

@@ -132,7 +132,7 @@ class Bench {
       contest.push_back(contest_of(operation, shared_input, shared_output).front());
       contest.back().name = "shared";
     }
-    // Any all-reduce brings each core about that much from others, which shows the cores' limit.
+    // The cores' limit: an all-reduce of ordinary memory reads as much from other cores.
     const Window window(operation == "all_reduce" && bytes <= largest_in_cache ? bytes + 64 : 64);
     if (operation == "all_reduce" && bytes <= largest_in_cache) {
       contest.push_back(reading_a_peer(window, input.first(count_)));

@@ -112,13 +112,11 @@ def by_placement(turns: list[Turn]) -> dict[str, list[Turn]]:
 def medians(turns: list[Turn]) -> Results:
     """Leaves out a size at which some contender has had fewer than three turns."""
     seconds: dict[tuple[str, int], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    contenders: dict[str, set[str]] = defaultdict(lambda: {"instep", "mpi"})
     for turn in turns:
         seconds[turn.operation, turn.bytes][turn.contender].append(turn.seconds)
-        contenders[turn.operation].add(turn.contender)
     results: Results = defaultdict(dict)
     for (operation, count), times in sorted(seconds.items()):
-        if all(len(times[name]) >= 3 for name in contenders[operation]):
+        if all(len(times[name]) >= 3 for name in {"instep", "mpi", *times}):
             results[operation][count] = {name: statistics.median(times[name]) for name in times}
     return results
 
