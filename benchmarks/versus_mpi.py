@@ -152,7 +152,7 @@ def table(title: str, results: Results, peer: str) -> Table:
 def plot(by_title: dict[str, Results], peer: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(3.6 * len(by_title), 6), layout="constrained")
+    figure = Figure(figsize=(3.6 * max(2, len(by_title)), 6), layout="constrained")
     grid = figure.subplots(len(OURS), len(by_title), sharex=True, sharey=True, squeeze=False)
     everything = [item for results in by_title.values() for item in results.items()]
     counts = sorted({count for _, by_size in everything for count in by_size if count})

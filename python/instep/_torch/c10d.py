@@ -166,7 +166,7 @@ def supply_default_backend() -> None:
 def skip_flight_recorder() -> None:
     """From torch 2.15 it adds half to a small call's time. instep names late ranks itself."""
     if "TORCH_FR_BUFFER_SIZE" not in os.environ:
-        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(BACKEND)
+        getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(BACKEND)
 
 
 def let_ddp_allocate_from_backend() -> None:
