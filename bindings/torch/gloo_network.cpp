@@ -34,6 +34,7 @@ at::Tensor tensor_over(std::span<std::byte> data, DType dtype = DType::uint8) {
 std::vector<std::span<std::byte>> blocks_of(std::span<std::byte> data,
                                             const std::vector<std::size_t>& sizes) {
   std::vector<std::span<std::byte>> blocks;
+  blocks.reserve(sizes.size());
   for (std::size_t first = 0; const std::size_t size : sizes) {
     blocks.push_back(data.subspan(std::exchange(first, first + size), size));
   }
