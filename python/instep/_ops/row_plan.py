@@ -55,7 +55,7 @@ def check_own_rows(rows: Any, ids: Any, name: str = "rows") -> OwnRows:
 def _from_numpy(value: Any) -> Any:
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.ndarray):
-        # torch refuses negative strides, and warns of an array that is read - only.
+        # torch refuses negative strides, and warns of an array that is read-only.
         return torch.from_numpy(numpy.require(value, requirements="CW"))
     return value
 
