@@ -309,7 +309,7 @@ def differences(first, count, backend="instep"):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("seed", type=int, nargs="?", default=random.randrange(10**9))
-    parser.add_argument("count", type=int, nargs="?", default=1000, help="of programs")
+    parser.add_argument("count", type=int, nargs="?", default=2000, help="of programs")
     parser.add_argument("--backend", default="instep", help="guarded, or one of torch's names")
     options = parser.parse_args()
     print(f"{options.count} programs from seed {options.seed} on {options.backend}", flush=True)
