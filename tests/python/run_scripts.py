@@ -200,7 +200,7 @@ def refusals():
         lambda: torch.distributed.all_reduce(torch.ones(1)),
         lambda: nn.parallel.DistributedDataParallel(model),
         lambda: instep.global_step(model, [], torch.sum),
-        lambda: instep.predict(model, torch.ones(2, 1), batch_size=1, root=7),
+        lambda: instep.predict(model, torch.ones(2, 1), batch_size=1, root=-7),
     ):
         try:
             call()
