@@ -164,6 +164,7 @@ def test_a_tensor_may_be_freed_after_a_timeout_while_it_is_still_being_sent():
     assert run(job, 2, hosts=2) == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_stopped_in_a_large_message_for_over_the_host_timeout_is_awaited():
     def job():
         data = torch.full([1 << 25], float(instep.rank()))

@@ -87,7 +87,7 @@ def global_step(
           so pass a list if batches share a large tensor.
         - Beside one batch's activations, a rank holds its inputs, embeddings and their gradient,
           and glibc may keep one more batch's worth. The root holds all embeddings, which travel
-          through CPU memory.
+          by NCCL if the group has it, and otherwise through CPU memory.
         - Without a step, all buffers are sent at each call, and BatchNorm's statistics come from
           one rank's batches: the root's, if it has any. On several ranks, any other buffer or
           counter that the encoder changes needs a step.
