@@ -3,7 +3,6 @@
 #include <ATen/ThreadLocalState.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/util/env.h>
 
 #include <cstring>
 #include <future>
@@ -70,9 +69,6 @@ class GlooNetwork final : public detail::Network {
         /*uses_future=*/false);
   }
 
-  /// Over plain TCP only the kernel reads it. Other transports encrypt or register it.
-  [[nodiscard]] bool survives_loss_of_input() const override { return is_plain_tcp_; }
-
  private:
   /// Where Gloo looks for a rank's address on its first device.
   static std::string key_of(int rank) { return "0/" + std::to_string(rank); }
@@ -138,7 +134,6 @@ class GlooNetwork final : public detail::Network {
 
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
-  bool is_plain_tcp_ = c10::utils::get_env("GLOO_DEVICE_TRANSPORT").value_or("TCP") == "TCP";
   at::ThreadLocalState plain_state_;  // That of the thread of instep's which has made this.
   int tag_ = 0;
   std::vector<std::future<void>> trades_;  // Last, since destroying them waits for their threads.

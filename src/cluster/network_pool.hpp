@@ -20,7 +20,8 @@ inline std::span<std::byte> room_in(std::vector<std::byte>& buffer, std::size_t 
   return {buffer.data(), bytes};
 }
 
-/// The memory of one chunk. The network writes no other, so it never writes to a user's.
+/// The memory of one chunk. The network touches no other: a transfer cannot be stopped, and after an
+/// error a user may free theirs. Gloo ends the process if it then fails to read that.
 struct ChunkBuffers {
   std::vector<std::byte> outbound;
   std::vector<std::byte> inbound;
@@ -44,7 +45,6 @@ class GlooGroup {
   [[nodiscard]] std::uint64_t leaders() const { return leaders_; }
   [[nodiscard]] os::Doorbell& bell() const { return progress_->bell; }
   ChunkBuffers& buffers(std::size_t chunk) { return buffers_[chunk % buffers_.size()]; }
-  [[nodiscard]] bool survives_loss_of_input() const { return network_->survives_loss_of_input(); }
 
   void start(std::size_t chunk, const Transfer& transfer);
   /// Whether all transfers of that chunk have ended well.

@@ -172,25 +172,15 @@ class Reducer {
     return call_.operation == Operation::all_reduce && !widens_;
   }
 
-  /// Where a leader's partial results lie while they travel. Those of a host with one rank are its
-  /// input, which needs no copy if the network only reads it.
-  [[nodiscard]] Buffer outbound_of(GlooGroup& gloo_group, std::size_t chunk,
-                                   std::size_t count) const {
-    const bool lends =
-        swaps_ && is_direct() && levels_.local_size() == 1 && gloo_group.survives_loss_of_input();
-    return lends ? part_of(call_.output.whole(), chunk)
-                 : partials_in(gloo_group.buffers(chunk).outbound, count);
-  }
-
   void start(std::size_t chunk) {
     const Layout layout = layout_of(chunk);
     if (!leaders_.includes_me())
       return reduce_on_host(chunk, layout.total, {nullptr, 0, partial_dtype_});
     GlooGroup& gloo_group = leaders_.gloo_group(waiter_);
-    std::vector<std::byte>& inbound = gloo_group.buffers(chunk).inbound;
+    auto& [outbound, inbound] = gloo_group.buffers(chunk);
     const std::size_t hosts = layout.counts.size();
     const std::size_t own = layout.counts[leaders_.own_host()];
-    const Buffer padded = outbound_of(gloo_group, chunk, scatters_ ? layout.total : own * hosts);
+    const Buffer padded = partials_in(outbound, scatters_ ? layout.total : own * hosts);
     const Buffer partial = padded.slice(0, layout.total);
     reduce_on_host(chunk, layout.total, partial);
     if (swaps_) {
@@ -223,7 +213,7 @@ class Reducer {
     GlooGroup& gloo_group = leaders_.gloo_group(waiter_);
     auto& [outbound, inbound] = gloo_group.buffers(chunk);
     if (swaps_) {
-      const Buffer own = outbound_of(gloo_group, chunk, layout.total);
+      const Buffer own = partials_in(outbound, layout.total);
       std::vector<const std::byte*> inputs(2, inbound.data());
       inputs[leaders_.own_host()] = own.data;
       const Buffer sum = is_direct() ? part_of(call_.output.whole(), chunk) : own;

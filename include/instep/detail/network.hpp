@@ -42,8 +42,6 @@ class Network {
   /// Takes every leader's address(), before the first transfer. None of these three waits.
   virtual void meet(const std::vector<std::string>& addresses) = 0;
   virtual void start(const Transfer& transfer, OnEnd on_end) = 0;
-  /// Whether a transfer whose input has been freed, as after an error, can do no worse than fail.
-  [[nodiscard]] virtual bool survives_loss_of_input() const { return false; }
 };
 
 }  // namespace instep::detail
