@@ -20,6 +20,10 @@ class Waiter {
  public:
   /// Returns once `ready()`, or throws. `needed` lists the ranks whose loss ends the wait.
   virtual void wait(os::Doorbell& bell, Ready ready, FunctionRef<Ranks()> needed) = 0;
+  /// The same for the work of another thread of this process, which may need the core.
+  virtual void sleep(os::Doorbell& bell, Ready ready, FunctionRef<Ranks()> needed) {
+    wait(bell, ready, needed);
+  }
 
  protected:
   ~Waiter() = default;

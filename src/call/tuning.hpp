@@ -43,6 +43,9 @@ inline constexpr std::size_t network_chunk = 4 * MiB;
 inline constexpr std::size_t chunks_per_call = 8;
 inline constexpr std::size_t least_chunk_a_host = 1 * MiB;
 inline constexpr std::size_t chunks_in_flight = 3;
+/// Up to here, each leader reduces a share of a chunk. More leave it to Gloo's ring, which connects
+/// only neighbours.
+inline constexpr std::size_t most_hosts_that_trade = 4;
 // Up to here, a call's data goes by the control channel: one host's partial results, or all blocks.
 inline constexpr std::size_t small_reduction = 64 * KiB;
 inline constexpr std::size_t small_move = 256 * KiB;

@@ -65,7 +65,10 @@ void Leaders::confirm(Waiter& waiter) {
 }
 
 void Leaders::end() {
-  if (uses_gloo_group_ && !is_confirmed_) NetworkPool::retire(std::move(gloo_group_));
+  if (uses_gloo_group_ && !is_confirmed_) {
+    if (gloo_group_) gloo_group_->stop_borrowing();
+    NetworkPool::retire(std::move(gloo_group_));
+  }
   if (gloo_group_) pool_->give_back(std::move(gloo_group_));
   uses_gloo_group_ = is_confirmed_ = false;
 }
@@ -157,7 +160,7 @@ void Leaders::await(std::size_t chunk, Waiter& waiter) {
     return gloo_group_->has_finished(chunk);
   };
   // No rank can finish this call before confirm(), so any loss ends the wait.
-  waiter.wait(gloo_group_->bell(), has_finished, [&] { return group_state_.everyone(); });
+  waiter.sleep(gloo_group_->bell(), has_finished, [&] { return group_state_.everyone(); });
 }
 
 }  // namespace instep::detail

@@ -40,7 +40,7 @@ class Leaders {
   /// After the call's last transfer: returns when every leader has all its data. Until then no rank
   /// may finish, or it could exit with some still on its way.
   void confirm(Waiter& waiter);
-  /// Also after an error.
+  /// Also after an error. From here on the network touches no memory of a user's.
   void end();
 
   /// Gives every leader the merge of all, with the same bits, in log2(hosts) hops or two more.

@@ -177,11 +177,10 @@ class Mover {
       std::size_t& end = ends[leaders_.host_of(label.to)];
       kernels::copy_bytes(piece, sorted.data() + std::exchange(end, end + piece.size()));
     });
+    const Bytes inbound = room_in(buffers.inbound, sum_of(receives));
     gloo_group.start(chunk, {.operation = Operation::all_to_all,
-                             .input = sorted,
-                             .output = room_in(buffers.inbound, sum_of(receives)),
-                             .sends = std::move(sends),
-                             .receives = receives});
+                             .sent = blocks_of(sorted, sends),
+                             .received = blocks_of(inbound, receives)});
   }
 
   Buffer land(std::size_t chunk) {

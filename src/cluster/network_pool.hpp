@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 
 #include "call/settings.hpp"
 #include "call/tuning.hpp"
@@ -20,8 +21,17 @@ inline std::span<std::byte> room_in(std::vector<std::byte>& buffer, std::size_t 
   return {buffer.data(), bytes};
 }
 
-/// The memory of one chunk. The network touches no other: a transfer cannot be stopped, and after an
-/// error a user may free theirs. Gloo ends the process if it then fails to read that.
+/// Cuts the front of `bytes` into blocks of these sizes.
+inline LeaderBlocks blocks_of(std::span<std::byte> bytes, std::span<const std::size_t> sizes) {
+  LeaderBlocks blocks;
+  blocks.reserve(sizes.size());
+  for (std::size_t first = 0; const std::size_t size : sizes) {
+    blocks.push_back(bytes.subspan(std::exchange(first, first + size), size));
+  }
+  return blocks;
+}
+
+/// The memory of one chunk. After an error it stays with transfers that cannot be stopped.
 struct ChunkBuffers {
   std::vector<std::byte> outbound;
   std::vector<std::byte> inbound;
@@ -45,6 +55,8 @@ class GlooGroup {
   [[nodiscard]] std::uint64_t leaders() const { return leaders_; }
   [[nodiscard]] os::Doorbell& bell() const { return progress_->bell; }
   ChunkBuffers& buffers(std::size_t chunk) { return buffers_[chunk % buffers_.size()]; }
+  [[nodiscard]] bool can_borrow() const { return network_->can_borrow(); }
+  void stop_borrowing() { network_->stop_borrowing(); }
 
   void start(std::size_t chunk, const Transfer& transfer);
   /// Whether all transfers of that chunk have ended well.

@@ -41,18 +41,21 @@ class Reducer {
         partial_dtype_(widens_ ? DType::float32 : dtype_),
         op_(call.reduction == Op::average ? Op::sum : call.reduction),
         scatters_(call.operation == Operation::reduce_scatter),
-        swaps_(!scatters_ && leaders_.hosts().size() == 2),
-        network_dtype_(scatters_ ? std::nullopt : network_type_for(partial_dtype_, op_)),
+        network_dtype_(scatters_ || leaders_.hosts().size() <= tuning::most_hosts_that_trade
+                           ? std::nullopt
+                           : network_type_for(partial_dtype_, op_)),
         count_(longest / size_of(dtype_)) {
     const std::size_t each = size_of(partial_dtype_) * (scatters_ ? levels.me.size : 1);
     is_small_ = levels.is_small(count_ * each, tuning::small_reduction);
-    width_ =
-        std::max<std::size_t>(1, is_small_ ? count_ : levels.bytes_per_chunk(count_ * each) / each);
+    // With one rank on each host there is little for the network to overlap, and messages cost.
+    const std::size_t factor = std::ssize(leaders_.hosts()) == levels.me.size && !scatters_ ? 2 : 1;
+    const std::size_t bytes = factor * levels.bytes_per_chunk(count_ * each / factor);
+    width_ = std::max<std::size_t>(1, is_small_ ? count_ : bytes / each);
   }
 
   void run() {
     if (is_small_) return run_by_control_channel();
-    levels_.run_chunks((count_ + width_ - 1) / width_, std::bind_front(&Reducer::start, this),
+    levels_.run_chunks(chunks(), std::bind_front(&Reducer::start, this),
                        std::bind_front(&Reducer::land, this),
                        std::bind_front(&Reducer::hand_out, this), waiter_);
   }
@@ -65,6 +68,8 @@ class Reducer {
     std::size_t host_first = 0;
     std::size_t own_first = 0;  ///< Of this rank's block of a reduce_scatter, within its host's.
   };
+
+  [[nodiscard]] std::size_t chunks() const { return (count_ + width_ - 1) / width_; }
 
   template <class Byte>
   [[nodiscard]] BasicBuffer<Byte> part_of(const BasicBuffer<Byte>& block, std::size_t chunk) const {
@@ -94,7 +99,9 @@ class Reducer {
     Layout layout;
     if (!scatters_) {
       layout.total = pieces.front().count;
-      layout.counts.assign(hosts, (layout.total + hosts - 1) / hosts);  // The last are padded.
+      for (std::size_t host = 0; host < hosts; ++host) {
+        layout.counts.push_back((layout.total + host) / hosts);
+      }
       return layout;
     }
     for (auto piece = pieces.begin(); const Ranks& host : leaders_.hosts()) {
@@ -172,67 +179,72 @@ class Reducer {
     return call_.operation == Operation::all_reduce && !widens_;
   }
 
+  /// Where a leader's partial results lie while they travel.
+  [[nodiscard]] Buffer partials_of(std::size_t chunk, const Layout& layout) const {
+    return lends_ ? part_of(call_.output.whole(), chunk)
+                  : partials_in(gloo_group_->buffers(chunk).outbound, layout.total);
+  }
+
+  /// Those partial results, by the hosts that reduce them.
+  [[nodiscard]] LeaderBlocks shares_of(std::size_t chunk, const Layout& layout) const {
+    std::vector<std::size_t> sizes = layout.counts;
+    for (std::size_t& each : sizes) each *= size_of(partial_dtype_);
+    return blocks_of(bytes_of(partials_of(chunk, layout)), sizes);
+  }
+
+  /// The room for each host's partial results of this host's share.
+  [[nodiscard]] LeaderBlocks terms_of(std::size_t chunk, const Layout& layout) const {
+    const std::size_t bytes = layout.counts[leaders_.own_host()] * size_of(partial_dtype_);
+    const std::vector sizes(layout.counts.size(), bytes);
+    return blocks_of(room_in(gloo_group_->buffers(chunk).inbound, bytes * sizes.size()), sizes);
+  }
+
+  void trade(std::size_t chunk, LeaderBlocks sent, LeaderBlocks received) const {
+    sent[leaders_.own_host()] = received[leaders_.own_host()] = {};
+    gloo_group_->start(chunk, {.operation = Operation::all_to_all,
+                               .sent = std::move(sent),
+                               .received = std::move(received),
+                               .is_lent = lends_});
+  }
+
   void start(std::size_t chunk) {
     const Layout layout = layout_of(chunk);
     if (!leaders_.includes_me())
       return reduce_on_host(chunk, layout.total, {nullptr, 0, partial_dtype_});
-    GlooGroup& gloo_group = leaders_.gloo_group(waiter_);
-    auto& [outbound, inbound] = gloo_group.buffers(chunk);
-    const std::size_t hosts = layout.counts.size();
-    const std::size_t own = layout.counts[leaders_.own_host()];
-    const Buffer padded = partials_in(outbound, scatters_ ? layout.total : own * hosts);
-    const Buffer partial = padded.slice(0, layout.total);
-    reduce_on_host(chunk, layout.total, partial);
-    if (swaps_) {
-      std::vector<std::size_t> sizes(2);
-      sizes[1 - leaders_.own_host()] = partial.bytes();
-      return gloo_group.start(chunk, {.operation = Operation::all_to_all,
-                                      .input = bytes_of(partial),
-                                      .output = bytes_of(partials_in(inbound, layout.total)),
-                                      .sends = sizes,
-                                      .receives = sizes});
+    if (chunk == 0) {
+      gloo_group_ = &leaders_.gloo_group(waiter_);
+      lends_ =
+          levels_.local_size() == 1 && is_direct() && !network_dtype_ && gloo_group_->can_borrow();
     }
-    if (network_dtype_) {
-      return gloo_group.start(chunk, {.operation = Operation::all_reduce,
-                                      .output = bytes_of(partial),
-                                      .dtype = *network_dtype_,
-                                      .reduction = op_});
-    }
-    std::vector<std::size_t> sends = layout.counts;
-    for (std::size_t& each : sends) each *= size_of(partial_dtype_);
-    gloo_group.start(chunk, {.operation = Operation::all_to_all,
-                             .input = bytes_of(padded),
-                             .output = bytes_of(partials_in(inbound, own * hosts)),
-                             .sends = std::move(sends),
-                             .receives = std::vector(hosts, own * size_of(partial_dtype_))});
+    const Buffer partials = partials_of(chunk, layout);
+    reduce_on_host(chunk, layout.total, partials);
+    if (!network_dtype_) return trade(chunk, shares_of(chunk, layout), terms_of(chunk, layout));
+    gloo_group_->start(chunk, {.operation = Operation::all_reduce,
+                               .output = bytes_of(partials),
+                               .dtype = *network_dtype_,
+                               .reduction = op_});
+  }
+
+  /// Reduces this host's share in its place and, unless the call scatters, trades it for the
+  /// others.
+  void finish_share(std::size_t chunk) {
+    leaders_.await(chunk, waiter_);
+    const Layout layout = layout_of(chunk);
+    const LeaderBlocks shares = shares_of(chunk, layout);
+    const std::size_t own = leaders_.own_host();
+    std::vector<const std::byte*> inputs;
+    for (const std::span<std::byte> term : terms_of(chunk, layout)) inputs.push_back(term.data());
+    inputs[own] = shares[own].data();
+    reduce(inputs, {shares[own].data(), layout.counts[own], partial_dtype_}, op_);
+    if (!scatters_) trade(chunk, LeaderBlocks(shares.size(), shares[own]), shares);
   }
 
   Buffer land(std::size_t chunk) {
+    // The next chunk's share goes too, so that the link is busy while this one is handed out.
+    while (!network_dtype_ && finished_ < std::min(chunk + 2, chunks())) finish_share(finished_++);
+    leaders_.await(chunk, waiter_);
     const Layout layout = layout_of(chunk);
-    leaders_.await(chunk, waiter_);
-    GlooGroup& gloo_group = leaders_.gloo_group(waiter_);
-    auto& [outbound, inbound] = gloo_group.buffers(chunk);
-    if (swaps_) {
-      const Buffer own = partials_in(outbound, layout.total);
-      std::vector<const std::byte*> inputs(2, inbound.data());
-      inputs[leaders_.own_host()] = own.data;
-      const Buffer sum = is_direct() ? part_of(call_.output.whole(), chunk) : own;
-      reduce(inputs, sum, op_);
-      return sum;
-    }
-    if (network_dtype_) return partials_in(outbound, layout.total);
-
-    const std::size_t hosts = layout.counts.size();
-    const Buffer share = partials_in(inbound, layout.counts[leaders_.own_host()]);
-    std::vector<const std::byte*> inputs(hosts);
-    for (std::size_t host = 0; host < hosts; ++host)
-      inputs[host] = share.data + (host * share.bytes());
-    reduce(inputs, share, op_);
-    if (scatters_) return share;
-    const Buffer all = partials_in(outbound, share.count * hosts);
-    gloo_group.start(chunk, {Operation::all_gather, bytes_of(share), bytes_of(all)});
-    leaders_.await(chunk, waiter_);
-    return all.slice(0, layout.total);
+    return partials_of(chunk, layout).slice(layout.host_first, count_for_host(layout));
   }
 
   /// Passes this host's results from the leader, which has `reduced`, to its ranks.
@@ -268,11 +280,13 @@ class Reducer {
   DType partial_dtype_;
   Op op_;
   bool scatters_;
-  bool swaps_;  // Two hosts trade whole partial results: a ring's bytes, in one hop and not two.
-  std::optional<DType> network_dtype_;
+  std::optional<DType> network_dtype_;  // None if the leaders trade shares and reduce them.
   std::size_t count_;
   bool is_small_ = false;
-  std::size_t width_ = 0;  // The elements of each block in a chunk.
+  std::size_t width_ = 0;            // The elements of each block in a chunk.
+  GlooGroup* gloo_group_ = nullptr;  // On a leader, from the first chunk on.
+  bool lends_ = false;  // A host with one rank needs no copy: the network works in its output.
+  std::size_t finished_ = 0;  // The chunks whose share this host has reduced.
 };
 
 }  // namespace

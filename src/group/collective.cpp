@@ -28,6 +28,11 @@ class EngineWait final : public Wait, public Waiter {
     until(bell, ready);
   }
 
+  void sleep(os::Doorbell& bell, Ready ready, Needed needed) override {
+    needed_ = needed;
+    until(bell, ready, Pace::sleep);
+  }
+
   std::optional<Failure> obstacle() override {
     if (number_ != 0) group_state_.note_waiting(number_);
     if (number_ != 0 && os::on_main_thread()) group_state_.note_threads();

@@ -21,11 +21,10 @@ bool spin_until(Ready ready, const ProcessState& process_state) {
   return false;
 }
 
-void Wait::until(os::Doorbell& bell, Ready ready) {
-  if (terms_.pace == Pace::spin ? spin_until(ready, terms_.members.process_state()) : ready())
-    return;
+void Wait::until(os::Doorbell& bell, Ready ready, Pace pace) {
+  if (pace == Pace::spin ? spin_until(ready, terms_.members.process_state()) : ready()) return;
   const auto start = Clock::now();
-  while (terms_.pace == Pace::spin && Clock::now() - start < tuning::yield_time) {
+  while (pace == Pace::spin && Clock::now() - start < tuning::yield_time) {
     std::this_thread::yield();
     if (ready()) return;
   }
@@ -41,7 +40,7 @@ void Wait::until(os::Doorbell& bell, Ready ready) {
     const auto waited = Clock::now() - start;
     stall.review(waited);
     std::chrono::nanoseconds nap = tuning::tick;
-    if (terms_.pace == Pace::poll) nap = std::min(nap, waited / 4);
+    if (pace == Pace::poll) nap = std::min(nap, waited / 4);
     bell.sleep(ticket, nap);
     if (ready()) return;
   }

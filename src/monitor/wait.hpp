@@ -47,7 +47,8 @@ class Wait {
   Wait& operator=(const Wait&) = delete;
 
   /// Returns once `ready()`. Whatever else ends the wait also ends the group, and is thrown.
-  void until(os::Doorbell& bell, Ready ready);
+  void until(os::Doorbell& bell, Ready ready, Pace pace);
+  void until(os::Doorbell& bell, Ready ready) { until(bell, ready, terms_.pace); }
 
   [[nodiscard]] const Terms& terms() const { return terms_; }
   [[nodiscard]] Waiting waiting();

@@ -6,7 +6,6 @@
 #include <condition_variable>
 #include <map>
 #include <mutex>
-#include <numeric>
 #include <stdexcept>
 
 #include "kernels/kernels.hpp"
@@ -31,10 +30,6 @@ struct Collective {
 void copy_into(std::span<const std::byte> from, std::span<std::byte> to, std::size_t at) {
   ASSERT_LE(at + from.size(), to.size());
   if (from.data() != to.data()) std::ranges::copy(from, to.subspan(at).begin());
-}
-
-std::size_t sum_before(const std::vector<std::size_t>& sizes, int host) {
-  return std::reduce(sizes.begin(), sizes.begin() + host);
 }
 
 void reduce_into_first(const std::map<int, Leg>& legs) {
@@ -65,10 +60,10 @@ void land_on(int to, const std::map<int, Leg>& legs) {
       copy_into(theirs.input, own.output, theirs.input.size() * static_cast<std::size_t>(from));
       continue;
     }
-    const std::size_t bytes = theirs.sends.at(static_cast<std::size_t>(to));
-    ASSERT_EQ(bytes, own.receives.at(static_cast<std::size_t>(from)));
-    copy_into(theirs.input.subspan(sum_before(theirs.sends, to), bytes), own.output,
-              sum_before(own.receives, from));
+    const auto sent = theirs.sent.at(static_cast<std::size_t>(to));
+    const auto received = own.received.at(static_cast<std::size_t>(from));
+    ASSERT_EQ(sent.size(), received.size());
+    copy_into(sent, received, 0);
   }
 }
 
@@ -134,6 +129,17 @@ class MemoryNetwork::End final : public detail::Network {
     collective.hosts = addresses_.size();
     collective.legs.emplace(host_, Leg{transfer, std::move(on_end)});
     state_->deliver();
+  }
+
+  [[nodiscard]] bool can_borrow() const override { return started_ > 0; }
+
+  void stop_borrowing() override {
+    const std::scoped_lock lock(state_->mutex);
+    for (auto& [key, collective] : state_->pending) {
+      const auto own = collective.legs.find(host_);
+      if (own == collective.legs.end() || key.first != addresses_.at(0)) continue;
+      if (own->second.transfer.is_lent) collective.legs.extract(own).mapped().on_end("stopped");
+    }
   }
 
  private:

@@ -9,7 +9,8 @@
 namespace instep::test {
 
 /// As with Gloo, it uses a transfer's memory until all leaders have started that and its data has
-/// landed, and a transfer that one of them never starts never ends. Safe on any thread.
+/// landed, and a transfer that one of them never starts never ends. It borrows
+/// from its second transfer on. Safe on any thread.
 class MemoryNetwork {
  public:
   enum class Stage : std::uint8_t { start, finish };

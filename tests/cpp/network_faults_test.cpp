@@ -195,6 +195,25 @@ TEST_P(StalledTransfer, EndsWhenARankLeavesAndNamesIt) {
   EXPECT_GE(network.release(), 1);
 }
 
+class LentTransfer : public NetworkFaults {};
+
+// A first call takes ten transfers. The later ones bring terms, or reduced shares.
+INSTANTIATE_TEST_SUITE_P(
+    Network, LentTransfer,
+    testing::Values(Scenario{.hosts = 2, .traffic = Traffic::all_reduce, .nth = 10},
+                    Scenario{.hosts = 3, .traffic = Traffic::all_reduce, .nth = 13}),
+    testing::PrintToStringParamName());
+
+TEST_P(LentTransfer, IsStoppedBeforeTheErrorComes) {
+  network.stall(GetParam().nth);
+  run([&](Group& group) {
+    Access::run(group, call(group));
+    time_out(group);
+  });
+  EXPECT_EQ(network.release(), 0);
+  expect_no_write_since_error();
+}
+
 class FailedTransfer : public NetworkFaults {
  protected:
   FailedTransfer() { network.fail(GetParam().nth, 1, GetParam().stage); }

@@ -147,21 +147,24 @@ def test_a_death_reaches_all_past_ranks_that_are_stopped(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_tensor_may_be_freed_after_a_timeout_while_it_is_still_being_sent():
+@pytest.mark.parametrize("hosts", [2, 3])
+def test_a_tensor_may_be_freed_after_a_timeout_while_it_is_still_being_sent(hosts):
     def job():
         peer = instep.all_gather(os.getpid())[1]
-        data, group = torch.zeros(1 << 25), dist.new_group(timeout=timedelta(seconds=4))
+        data, group = torch.zeros(1 << 25), dist.new_group(timeout=timedelta(seconds=6))
+        instep.barrier()
+        dist.all_reduce(data[: 1 << 20], group=group)  # From now on the network borrows.
         if instep.rank() == 0:
             threading.Timer(0.5, os.kill, [peer, signal.SIGSTOP]).start()
         with pytest.raises(instep.TimeoutError):
             while True:
                 dist.all_reduce(data, group=group)
+        data.untyped_storage().resize_(0)
         if instep.rank() == 0:
-            data.untyped_storage().resize_(0)
             os.kill(peer, signal.SIGCONT)
         return instep.combine(torch.ones(1 << 20), op="sum")[0].item()
 
-    assert run(job, 2, hosts=2) == [2, 2]
+    assert run(job, hosts, hosts=hosts) == [hosts] * hosts
 
 
 @pytest.mark.slow

@@ -12,6 +12,9 @@
 
 namespace instep::detail {
 
+/// One block for each leader. The own leader's is copied, and an empty one does not travel.
+using LeaderBlocks = std::vector<std::span<std::byte>>;
+
 /// One collective among leaders, which are numbered by their hosts.
 struct Transfer {
   /// all_reduce or broadcast, in place in `output`; all_gather of equal blocks; or all_to_all.
@@ -21,12 +24,13 @@ struct Transfer {
   DType dtype = DType::uint8;  ///< For all_reduce: int8, uint8, int32, int64, float32 or float64.
   Op reduction = Op::sum;
   int root = 0;
-  std::vector<std::size_t> sends = {};  ///< For all_to_all, the bytes to and from each leader.
-  std::vector<std::size_t> receives = {};
+  LeaderBlocks sent = {};  ///< For all_to_all, as are the next two.
+  LeaderBlocks received = {};
+  bool is_lent = false;  ///< Whether some blocks are a user's memory, which needs `can_borrow`.
 };
 
-/// Transfers match in the order in which they start. None can be stopped, and it may never end.
-/// Destroying a network may wait for its transfers.
+/// Transfers match in the order in which they start. One may never end, and only a lent one can be
+/// stopped. Destroying a network may wait for its transfers.
 class Network {
  public:
   /// Runs once, on any thread, with the transfer's error if it has failed.
@@ -42,6 +46,11 @@ class Network {
   /// Takes every leader's address(), before the first transfer. None of these three waits.
   virtual void meet(const std::vector<std::string>& addresses) = 0;
   virtual void start(const Transfer& transfer, OnEnd on_end) = 0;
+
+  /// Once true, it stays so.
+  [[nodiscard]] virtual bool can_borrow() const = 0;
+  /// Fails the lent transfers that have not ended. Afterwards nothing touches their memory.
+  virtual void stop_borrowing() = 0;
 };
 
 }  // namespace instep::detail
