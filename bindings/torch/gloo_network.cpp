@@ -4,12 +4,12 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
+#include <array>
 #include <atomic>
-#include <cstring>
-#include <future>
 #include <list>
 #include <mutex>
 
+#include "gloo_trade.hpp"
 #include "staging.hpp"
 
 namespace instep::adapter {
@@ -33,82 +33,29 @@ at::Tensor tensor_over(std::span<std::byte> data, DType dtype = DType::uint8) {
   throw std::invalid_argument("Gloo has no such type");
 }
 
-/// One all-to-all, of Gloo's messages. It has a thread, since a message has no future, and blocks
-/// while it connects.
-class Trade {
- public:
-  Trade(c10d::Backend& gloo, detail::Transfer transfer, int tag, bool is_connected,
-        detail::Network::OnEnd on_end)
-      : gloo_(gloo), transfer_(std::move(transfer)), tag_(tag), on_end_(std::move(on_end)) {
-    if (is_connected) post();
-    thread_ = std::async(std::launch::async, &Trade::run, this, /*is_posted=*/is_connected);
-  }
-
-  [[nodiscard]] bool has_ended() const {
-    return thread_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  }
-
-  /// Gloo lets go of a message's memory when its Work is destroyed, as after a timeout of its own.
-  void stop_if_lent() {
-    if (!transfer_.is_lent) return;
-    {
-      const std::scoped_lock lock(mutex_);
-      is_stopped_ = true;
-      for (const auto& work : works_) work->abort();
-    }
-    thread_.wait();
-  }
-
- private:
-  void run(bool is_posted) {
+/// Calls `on_end` at its own second call, with the first failure.
+detail::Network::OnEnd after_two(detail::Network::OnEnd on_end) {
+  struct Ends {
+    std::mutex mutex;
+    int left = 2;
     std::optional<std::string> failure;
-    try {
-      if (!is_posted) post();
-      for (const auto& work : works_) work->wait();
-    } catch (const std::exception& error) {
-      failure = error.what();
-    }
-    const std::scoped_lock lock(mutex_);
-    works_.clear();
-    on_end_(is_stopped_ ? "the transfer was stopped" : failure);
-  }
-
-  /// Gloo's own all-to-all sends first. Its word that it is ready to receive then waits behind that
-  /// data, so the two directions of a link take turns. It also connects leaders that trade nothing.
-  void post() {
-    const detail::LeaderBlocks& sent = transfer_.sent;
-    const detail::LeaderBlocks& received = transfer_.received;
-    const auto me = static_cast<std::size_t>(gloo_.getRank());
-    const std::size_t size = sent.size();
-    for (std::size_t turn = 1; turn < size; ++turn) {
-      const std::size_t from = (me + size - turn) % size;
-      if (received[from].empty()) continue;
-      std::vector block{tensor_over(received[from])};
-      works_.push_back(gloo_.recv(block, static_cast<int>(from), tag_));
-    }
-    for (std::size_t turn = 1; turn < size; ++turn) {
-      const std::size_t to = (me + turn) % size;
-      if (sent[to].empty()) continue;
-      std::vector block{tensor_over(sent[to])};
-      works_.push_back(gloo_.send(block, static_cast<int>(to), tag_));
-    }
-    if (!sent[me].empty()) std::memcpy(received[me].data(), sent[me].data(), sent[me].size());
-  }
-
-  c10d::Backend& gloo_;
-  detail::Transfer transfer_;
-  int tag_;
-  detail::Network::OnEnd on_end_;
-  std::mutex mutex_;  // Between stopping a lent trade, which is posted by then, and its end.
-  bool is_stopped_ = false;
-  std::vector<c10::intrusive_ptr<c10d::Work>> works_;
-  std::future<void> thread_;  // Last, since destroying it waits for the thread.
-};
+  };
+  return [ends = std::make_shared<Ends>(), on_end = std::move(on_end)](const auto& failure) {
+    const std::scoped_lock lock(ends->mutex);
+    if (!ends->failure) ends->failure = failure;
+    if (--ends->left == 0) on_end(ends->failure);
+  };
+}
 
 class GlooNetwork final : public detail::Network {
  public:
   explicit GlooNetwork(const ProcessGroup& holder)
       : store_(holder->getStore()), gloo_(holder->getBackend(c10::DeviceType::CPU)) {}
+  GlooNetwork(const GlooNetwork&) = delete;
+  GlooNetwork& operator=(const GlooNetwork&) = delete;
+  ~GlooNetwork() override {
+    if (is_stopped_ && greeting_) greeting_->disconnect();  // It may have ended only since.
+  }
 
   std::string address() override {
     const std::string key = key_of(gloo_->getRank());
@@ -126,6 +73,7 @@ class GlooNetwork final : public detail::Network {
     if (transfer.operation == detail::Operation::all_to_all) {
       return start_trade(transfer, std::move(on_end));
     }
+    if (!greeting_) greet(on_end = after_two(std::move(on_end)));
     launch(transfer)->getFuture()->addCallback(
         [on_end = std::move(on_end)](c10::ivalue::Future& future) {
           on_end(future.hasError() ? std::optional(future.tryRetrieveErrorMessage())
@@ -139,8 +87,10 @@ class GlooNetwork final : public detail::Network {
     return is_connected_.load(std::memory_order_relaxed);  // Relaxed: see where it is set.
   }
 
-  void stop_borrowing() override {
+  void stop() override {
+    is_stopped_ = true;
     for (Trade& each : trades_) each.stop_if_lent();
+    if (greeting_) greeting_->disconnect();
   }
 
  private:
@@ -164,9 +114,22 @@ class GlooNetwork final : public detail::Network {
     return gloo_->allgather(blocks, inputs);
   }
 
+  /// A collective of Gloo's that fails drops its other messages, and only a Trade can disconnect.
+  void greet(const OnEnd& on_end) {
+    const auto me = static_cast<std::size_t>(gloo_->getRank());
+    const auto size = static_cast<std::size_t>(gloo_->getSize());
+    detail::Transfer ring{.operation = detail::Operation::all_to_all,
+                          .sent = detail::LeaderBlocks(size),
+                          .received = detail::LeaderBlocks(size)};
+    ring.sent[(me + 1) % size] = std::span(greeting_bytes_).first(1);
+    ring.received[(me + size - 1) % size] = std::span(greeting_bytes_).last(1);
+    greeting_.emplace(*gloo_, std::move(ring), next_tag(), can_borrow(), on_end);
+  }
+
+  int next_tag() { return tag_ = (tag_ + 1) % std::numeric_limits<int>::max(); }
+
   void start_trade(const detail::Transfer& transfer, OnEnd on_end) {
     std::erase_if(trades_, std::mem_fn(&Trade::has_ended));
-    tag_ = (tag_ + 1) % std::numeric_limits<int>::max();
     int peers = 0;
     for (int host = 0; const auto block : transfer.received) {
       peers += static_cast<int>(host++ != gloo_->getRank() && !block.empty());
@@ -177,7 +140,7 @@ class GlooNetwork final : public detail::Network {
       if (reaches_all && !failure) is_connected_.store(true, std::memory_order_relaxed);
       on_end(failure);
     };
-    trades_.emplace_back(*gloo_, transfer, tag_, can_borrow(), std::move(noting));
+    trades_.emplace_back(*gloo_, transfer, next_tag(), can_borrow(), std::move(noting));
   }
 
   c10::intrusive_ptr<c10d::Store> store_;
@@ -185,7 +148,11 @@ class GlooNetwork final : public detail::Network {
   at::ThreadLocalState plain_state_;  // That of the thread of instep's which has made this.
   int tag_ = 0;
   std::atomic<bool> is_connected_ = false;  // To every other leader.
-  std::list<Trade> trades_;                 // Last, since destroying them waits for their threads.
+  bool is_stopped_ = false;
+  std::array<std::byte, 2> greeting_bytes_ = {};
+  // Last, since destroying them waits for their threads.
+  std::optional<Trade> greeting_;
+  std::list<Trade> trades_;
 };
 
 }  // namespace

@@ -66,7 +66,7 @@ void Leaders::confirm(Waiter& waiter) {
 
 void Leaders::end() {
   if (uses_gloo_group_ && !is_confirmed_) {
-    if (gloo_group_) gloo_group_->stop_borrowing();
+    if (gloo_group_) gloo_group_->stop();
     NetworkPool::retire(std::move(gloo_group_));
   }
   if (gloo_group_) pool_->give_back(std::move(gloo_group_));

@@ -56,7 +56,7 @@ class GlooGroup {
   [[nodiscard]] os::Doorbell& bell() const { return progress_->bell; }
   ChunkBuffers& buffers(std::size_t chunk) { return buffers_[chunk % buffers_.size()]; }
   [[nodiscard]] bool can_borrow() const { return network_->can_borrow(); }
-  void stop_borrowing() { network_->stop_borrowing(); }
+  void stop() { network_->stop(); }
 
   void start(std::size_t chunk, const Transfer& transfer);
   /// Whether all transfers of that chunk have ended well.

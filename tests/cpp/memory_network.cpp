@@ -133,7 +133,7 @@ class MemoryNetwork::End final : public detail::Network {
 
   [[nodiscard]] bool can_borrow() const override { return started_ > 0; }
 
-  void stop_borrowing() override {
+  void stop() override {
     const std::scoped_lock lock(state_->mutex);
     for (auto& [key, collective] : state_->pending) {
       const auto own = collective.legs.find(host_);

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -165,6 +166,34 @@ def test_a_tensor_may_be_freed_after_a_timeout_while_it_is_still_being_sent(host
         return instep.combine(torch.ones(1 << 20), op="sum")[0].item()
 
     assert run(job, hosts, hosts=hosts) == [hosts] * hosts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hosts", [3, 5])
+def test_a_death_amid_large_transfers_leaves_nobody_hanging_or_spinning(hosts):
+    def job():
+        data, groups = torch.zeros(1 << 22), [dist.new_group() for _ in range(3)]
+
+        def until_lost(group):
+            own = data.clone()
+            with pytest.raises(instep.PeerLostError) as caught:
+                while True:
+                    dist.all_reduce(own, group=group)
+            return caught.value.ranks
+
+        dist.all_reduce(data)
+        with ThreadPoolExecutor() as pool:  # Each call has a network, and so a chance to be caught.
+            lost = pool.map(until_lost, groups)
+            if instep.rank() == 1:
+                time.sleep(1)
+                die()
+        time.sleep(0.5)
+        start = time.process_time()
+        time.sleep(2)
+        return list(lost), time.process_time() - start < 0.3
+
+    found = [outcome.value for outcome in launch(job, hosts, hosts=hosts)]
+    assert found == [None if rank == 1 else ([[1]] * 3, True) for rank in range(hosts)]
 
 
 @pytest.mark.slow

@@ -49,8 +49,8 @@ class Network {
 
   /// Once true, it stays so.
   [[nodiscard]] virtual bool can_borrow() const = 0;
-  /// Fails the lent transfers that have not ended. Afterwards nothing touches their memory.
-  virtual void stop_borrowing() = 0;
+  /// After an error; no transfer follows. Once it returns, nothing touches memory that was lent.
+  virtual void stop() = 0;
 };
 
 }  // namespace instep::detail
