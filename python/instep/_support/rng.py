@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import random
 import sys
-from array import array
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal
 
@@ -55,22 +54,20 @@ class RandomState:
             for device in devices
             if device.type != "cpu"
         }
-        version, words, spare = random.getstate()
-        self._python = version, array("I", words), spare  # A tenth of the tuple's size.
+        self._python = random.getstate()
         self._numpy = None
         if "numpy" not in without and (numpy_random := _numpy_random()):
-            self._numpy = numpy_random.get_state(legacy=False)
+            state = numpy_random.get_state(legacy=False)
+            self._numpy = {**state, "state": _listed(state["state"])}  # Quicker to restore, too.
 
     def as_plain(self) -> dict[str, Any]:
         """In tensors, numbers and strings. The devices go by their order."""
         version, words, spare = self._python
-        numpy = self._numpy and {**self._numpy, "state": _listed(self._numpy["state"])}
-        python = version, words.tolist(), spare
         return {
             "cpu": self._cpu,
             "devices": [*self._devices.values()],
-            "python": python,
-            "numpy": numpy,
+            "python": (version, list(words), spare),
+            "numpy": self._numpy,
         }
 
     @staticmethod
