@@ -12,6 +12,7 @@ from instep import _core
 from instep._comm.packing import Codec, pickled_within
 from instep._support import checks
 from instep._support.errors import DeadlockError, MismatchError, PeerLostError, TimeoutError
+from instep._support.postponed import Postponed
 from instep._torch import c10d
 
 SUM_TAG = _FIRST_TAG = 1 << 32  # torch's tags have 32 bits.
@@ -153,19 +154,18 @@ class Communicator:
 
     def report(self, name: str, make: Callable[[], Any]) -> list[Any]:
         """All ranks' `make()`, whose failure is shared. Small values take only one collective."""
-        value, error, own = None, None, b""
+        value, failure, own = None, Postponed(), b""
         try:
             own = pickled_within(_REPORT_BYTES, value := make())
-        except Exception as failure:
-            error = failure
+        except Exception as error:
+            failure.error = error
         whole = memoryview(bytearray(_REPORT_BYTES * self.size))
         self.core.all_gather(own.ljust(_REPORT_BYTES, b"\0"), whole, f"{name}()")
         if all(whole[::_REPORT_BYTES]):
             return [pickle.loads(whole[at:]) for at in range(0, len(whole), _REPORT_BYTES)]
 
         def prepare() -> tuple[Sequence[Any], int, str]:
-            if error is not None:
-                raise error
+            failure.raise_if_any()
             return [value], 0, ""
 
         return self.exchange(name, "all_gather", prepare)

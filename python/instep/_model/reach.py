@@ -31,27 +31,33 @@ def reach(
     root: Any, is_last: Callable[[Any], bool] = lambda _: False, depth: int = _DEEPEST
 ) -> Iterator[tuple[str, Any]]:
     """Each object once, depth first, with its path. It does not enter those that are `is_last`."""
-    seen: dict[int, tuple[Any, Names]] = {}
+    return _Walk(is_last).visit("", root, frozenset(), depth)
 
-    def visit(path: str, value: Any, names: Names, left: int) -> Iterator[tuple[str, Any]]:
+
+class _Walk:
+    """A closure that called itself would be a cycle, and keep all that it has seen in memory."""
+
+    def __init__(self, is_last: Callable[[Any], bool]) -> None:
+        self._is_last = is_last
+        self._seen: dict[int, tuple[Any, Names]] = {}
+
+    def visit(self, path: str, value: Any, names: Names, left: int) -> Iterator[tuple[str, Any]]:
         if not left or isinstance(value, _INERT) or _is_insteps(value):
             return
-        if id(value) not in seen:
+        if id(value) not in self._seen:
             yield path, value
-        elif _is_used_whole(value) or names <= seen[id(value)][1]:
+        elif _is_used_whole(value) or names <= self._seen[id(value)][1]:
             return
         else:
-            names |= seen[id(value)][1]
-        seen[id(value)] = value, names
-        if isinstance(value, Tensor) or is_last(value):
+            names |= self._seen[id(value)][1]
+        self._seen[id(value)] = value, names
+        if isinstance(value, Tensor) or self._is_last(value):
             return
         if isinstance(value, nn.Module):
             for name, child in value.named_children():
-                yield from visit(_joined(path, name), child, frozenset(), left)
+                yield from self.visit(_joined(path, name), child, frozenset(), left)
         for step, member, its_names in _members(value, names):
-            yield from visit(_joined(path, step), member, its_names, left - 1)
-
-    return visit("", root, frozenset(), depth)
+            yield from self.visit(_joined(path, step), member, its_names, left - 1)
 
 
 def _joined(path: str, step: str) -> str:

@@ -15,6 +15,7 @@ from instep._comm.progress import Progress
 from instep._job.callbacks import without_collectives
 from instep._ops.row_plan import staged
 from instep._support.errors import Error, PeerLostError
+from instep._support.postponed import Postponed
 
 Results = Iterator[tuple[Any, Tensor]]
 
@@ -30,13 +31,13 @@ class Unfit(Exception):
         self.order = order
 
 
-def conclude(comm: Communicator, name: str, failure: Exception | None) -> None:
+def conclude(comm: Communicator, name: str, failure: Postponed) -> None:
     """Raises on all ranks, or on none."""
-    own = [(failure.order, str(failure))] if isinstance(failure, Unfit) else []
+    own = [(failure.error.order, str(failure.error))] if isinstance(failure.error, Unfit) else []
     with comm.agree(name) as unfit:
         unfit.flag = bool(own)
-        if failure is not None and not own:
-            raise failure
+        if not own:
+            failure.raise_if_any()
     if unfit.flag:
         found = comm.all_gather(name, own)
         raise ValueError(min(each for listed in found for each in listed)[1])
@@ -98,19 +99,20 @@ class Sender:
         with bar:
             with self._stream.ending_the_group_on_error():
                 failure = self._send_all()
-                self._sender.finish(failure is not None)
+                self._sender.finish(bool(failure))
             conclude(self._stream.comm, self._stream.name, failure)
         yield from ()
 
-    def _send_all(self) -> Exception | None:
-        while self._sender.wait_for_room():
+    def _send_all(self) -> Postponed:
+        failure = Postponed()
+        while not failure and self._sender.wait_for_room():
             try:
                 if (item := next(self._items, None)) is None:
                     break
                 self._sender.send(pickle.dumps(tuple(item[0])), staged(item[1]))
             except Exception as error:
-                return error
-        return None
+                failure.error = error
+        return failure
 
 
 class Collector(abc.ABC):
@@ -122,7 +124,7 @@ class Collector(abc.ABC):
         self._waiting: dict[int, collections.deque[tuple[Any, ...] | None]] = {
             rank: collections.deque() for rank in range(self._comm.size) if rank != stream.root
         }
-        self._failure: Exception | None = None
+        self._failure = Postponed()
         self._stopping = False
         """Whether any rank has failed."""
 
@@ -156,7 +158,7 @@ class Collector(abc.ABC):
         except but:
             raise
         except Exception as error:
-            self._failure, self._stopping = error, True
+            self._failure.error, self._stopping = error, True
 
     def _end(self) -> None:
         with self._stream.ending_the_group_on_error():

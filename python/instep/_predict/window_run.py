@@ -26,6 +26,7 @@ from instep._predict.stream import Unfit
 from instep._predict.trade import trade
 from instep._predict.window_batches import Place, Plan, WindowBatches
 from instep._support import limits, rng
+from instep._support.postponed import Postponed
 
 NAME = "predict_windows"
 PARTS = 1 << 10  # Of a volume, in the progress bar.
@@ -71,7 +72,7 @@ class WindowRun:
 
     def __post_init__(self) -> None:
         self.whole: collections.deque[tuple[int, Any]] = collections.deque()
-        self.failure: Exception | None = None
+        self.failure = Postponed()
         self.has_ended = self.batches.volumes == 0
         self._in_step = bool(self.replica.sharded) and self.comm.size > 1
         self._counter: _core.Counter | None = _core.Counter(self.comm.core, 0, f"{NAME}()")
@@ -93,11 +94,11 @@ class WindowRun:
             self._predict_in_step(report, sent)
         elif not report.stops:
             self._predict(report, sent, end)
-        if not report.stops and self.failure is None:
+        if not report.stops and not self.failure:
             with self._noting_failure():
                 self.batches.seek(end - 1)
         plans, self.batches.plans = self.batches.plans, []
-        report.failed, report.places = self.failure is not None, [each.place for each in plans]
+        report.failed, report.places = bool(self.failure), [each.place for each in plans]
         reports: list[_Report] = self.comm.all_gather(NAME, report)
         self.has_ended = any(each.stops or each.failed for each in reports)
         if any(each.stops for each in reports):
@@ -181,7 +182,7 @@ class WindowRun:
             if len(set(places)) > 1:
                 rank = next(at for at, place in enumerate(places) if place != places[0])
                 self.has_ended = True
-                self.failure = self.failure or places[0].unfit(
+                self.failure.error = self.failure.error or places[0].unfit(
                     f"every rank must load the same volumes, but rank {rank} has other shapes"
                 )
                 return
@@ -198,7 +199,7 @@ class WindowRun:
             self.batches.start(margin if len(set(margin)) > 1 else margin[0])
             self._plans.clear()
             self._canvases.clear()
-            self.failure, self.has_ended = None, False  # It is met again, in its turn.
+            self.failure.error, self.has_ended = None, False  # It is met again, in its turn.
         return any(margin)
 
     def _blend(self, done: list[tuple[_Done, int]], sent: list[list[Tensor]]) -> None:
@@ -265,7 +266,7 @@ class WindowRun:
                 if is_root:
                     self.whole.append((volume, canvas.whole()))
         with self.comm.agree(NAME) as ends:
-            ends.flag = self.failure is not None or self.batches.is_past(self._next)
+            ends.flag = bool(self.failure) or self.batches.is_past(self._next)
         self.has_ended |= ends.flag
 
     def _alone(self, callback: str) -> contextlib.AbstractContextManager[None]:
@@ -279,8 +280,8 @@ class WindowRun:
             yield
         except Exception as error:
             # A fault of an earlier volume may show later.
-            known = self.failure
+            known = self.failure.error
             if known is None or (
                 isinstance(error, Unfit) and isinstance(known, Unfit) and error.order < known.order
             ):
-                self.failure = error
+                self.failure.error = error

@@ -23,6 +23,7 @@ from instep._predict.window_batches import WindowBatches, one_or_each
 from instep._predict.window_run import NAME, PARTS, WindowRun
 from instep._support import checks, rng
 from instep._support.errors import Error
+from instep._support.postponed import Postponed
 
 _MANY_RANKS = 4
 
@@ -164,7 +165,7 @@ def _results(run: WindowRun) -> Iterator[tuple[int, Any]]:
             with contextlib.suppress(Error, ValueError):
                 if not run.has_ended:
                     run.turn(leaving=True)
-                conclude(run.comm, NAME, None)
+                conclude(run.comm, NAME, Postponed())
             raise
         except (KeyboardInterrupt, SystemExit) as error:
             run.comm.abandon(f"left {NAME}() with {type(error).__name__}")

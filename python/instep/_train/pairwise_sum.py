@@ -13,6 +13,7 @@ from instep._comm.communicator import FOLLOWED, Communicator
 from instep._comm.pool import Pool
 from instep._model.slots import nothing, wide
 from instep._support.errors import Error
+from instep._support.postponed import Postponed
 from instep._torch import objects
 from instep._train.buckets import Bucket, Flat, suits_streaming
 from instep._train.finishing import Finisher
@@ -143,7 +144,7 @@ class PairwiseSum:
         self._results: dict[_Stack, list[Flat]] = {}
         self._due = [self._stacks[number] for number in forecast.buckets]
         self._finisher = self._prepare(self._due)
-        self._error: Exception | None = None
+        self._failure = Postponed()
         self._is_last = False
         # On one host's cores, the sum would only take turns with the backward pass.
         self._gains = len({each.device for each in buckets}) == 1 and (
@@ -157,7 +158,7 @@ class PairwiseSum:
             try:
                 yield
             except Exception as error:
-                self._error = error
+                self._failure.error = error
                 for stack in self._due:
                     stack.give_up(self._part_count)
             while self._due:
@@ -224,9 +225,7 @@ class PairwiseSum:
         self._term, self._filled, self._sparse = self._term + 1, set(), {}
 
     def note(self) -> _Note:
-        if self._error is not None:
-            error, self._error = self._error, None
-            raise error
+        self._failure.raise_if_any()
         unused = list(self._stack_of.keys() - self._used) if self._used else None
         sparse = [each or {} for each in self._sparse_parts] if any(self._sparse_parts) else None
         return _Note(unused, sparse)

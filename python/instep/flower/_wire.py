@@ -27,30 +27,8 @@ class Packed(NamedTuple):
 
 def pack(value: Any, name: str) -> Packed:
     """A copy, which any number of messages may share."""
-    chunks: list[memoryview] = []
-
-    def plain(part: Any, depth: int) -> Any:
-        limits.check_part(part, depth, name)
-        if isinstance(part, numpy.generic):
-            part = part.item()
-        if part is None or isinstance(part, (bool, int, float, str)):
-            return part
-        if isinstance(part, (list, tuple)):
-            kind = "list" if isinstance(part, list) else "tuple"
-            return [kind, *(plain(each, depth + 1) for each in part)]
-        if isinstance(part, dict):
-            return ["dict", *(plain(each, depth + 1) for pair in part.items() for each in pair)]
-        if isinstance(part, numpy.ndarray):
-            return ["array", plain(torch.from_numpy(part.copy()), depth)]
-        if isinstance(part, Tensor) and part.layout is torch.strided:
-            chunks.append(bytes_of(part.resolve_conj()).numpy().data)
-            return ["tensor", str(part.dtype), *part.shape]
-        raise TypeError(
-            f"{name} holds a {type(part).__name__}, but only dense tensors, arrays, numbers and "
-            "strings, in lists, tuples and dicts, can travel between sites"
-        )
-
-    text, data = _TEXT.dumps(plain(value, 0), name), b"".join(chunks)
+    writer = _Writer(name)
+    text, data = _TEXT.dumps(writer.plain(value, 0), name), b"".join(writer.chunks)
     return Packed(text, Array("uint8", (len(data),), "instep", data))
 
 
@@ -78,6 +56,33 @@ def _typed(value: Any, kind: type) -> Any:
     if type(value) is not kind:
         raise TypeError(f"{type(value).__name__} in place of {kind.__name__}")
     return value
+
+
+class _Writer:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.chunks: list[memoryview] = []
+
+    def plain(self, part: Any, depth: int) -> Any:
+        limits.check_part(part, depth, self._name)
+        if isinstance(part, numpy.generic):
+            part = part.item()
+        if part is None or isinstance(part, (bool, int, float, str)):
+            return part
+        if isinstance(part, (list, tuple)):
+            kind = "list" if isinstance(part, list) else "tuple"
+            return [kind, *(self.plain(each, depth + 1) for each in part)]
+        if isinstance(part, dict):
+            return ["dict", *(self.plain(x, depth + 1) for pair in part.items() for x in pair)]
+        if isinstance(part, numpy.ndarray):
+            return ["array", self.plain(torch.from_numpy(part.copy()), depth)]
+        if isinstance(part, Tensor) and part.layout is torch.strided:
+            self.chunks.append(bytes_of(part.resolve_conj()).numpy().data)
+            return ["tensor", str(part.dtype), *part.shape]
+        raise TypeError(
+            f"{self._name} holds a {type(part).__name__}, but only dense tensors, arrays, numbers "
+            "and strings, in lists, tuples and dicts, can travel between sites"
+        )
 
 
 class _Reader:
