@@ -113,7 +113,9 @@ def test_collectives_give_the_bits_of_ordinary_memory(ranks, hosts):
         dist.all_reduce(early, group=dist.new_group())
         return early.unique().tolist(), heaps_in_use()
 
-    assert run(job, ranks, backend=None, hosts=hosts) == [([ranks], ranks // hosts)] * ranks
+    for rank, (values, heaps) in enumerate(run(job, ranks, backend=None, hosts=hosts)):
+        reads_in_place = hosts == 1 or rank < hosts  # Across hosts, only a leader does.
+        assert (values, heaps) == ([ranks], ranks // hosts if reads_in_place else 1)
 
 
 def test_memory_goes_back_with_the_last_view():
