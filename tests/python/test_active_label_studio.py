@@ -36,10 +36,13 @@ BOXES = """<View><Image name="i" value="$image"/>
 @contextlib.contextmanager
 def mock(port, queued=None):
     server = make_server("127.0.0.1", port, label_studio(queued))
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    yield
-    server.shutdown()
-    server.server_close()
+    thread = threading.Thread(target=server.serve_forever, args=[0.01], daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.shutdown()
+        thread.join()  # It is this thread that frees the port.
 
 
 @contextlib.contextmanager
