@@ -289,7 +289,7 @@ void Channel::deliver() {
   for (const auto& [inbox, time] : std::map(alarms_)) {
     if (time > reviewed_) continue;
     alarms_.erase(inbox);
-    call(inbox, [](Listener& to) { to.on_alarm(); });
+    call(inbox, [&](Listener& to) { to.on_alarm(reviewed_); });
   }
 }
 

@@ -23,7 +23,8 @@ class Channel {
    public:
     virtual void on_frame(const Heading& heading, std::string body) = 0;
     virtual void on_loss(std::uint64_t process_id, const std::string& how) = 0;
-    virtual void on_alarm() = 0;
+    /// All that the channel had read by `read_at` has been passed on.
+    virtual void on_alarm(Instant read_at) = 0;
 
    protected:
     ~Listener() = default;

@@ -33,7 +33,7 @@ class Control final : private Channel::Listener {
   void on_loss(std::uint64_t process_id, const std::string& how) override {
     relay_.on_loss(process_id, how);
   }
-  void on_alarm() override { relay_.on_alarm(); }
+  void on_alarm(Instant read_at) override { relay_.on_alarm(read_at); }
   /// Throws for a body that makes no sense.
   void handle(int rank, Topic topic, std::string body);
 

@@ -223,9 +223,9 @@ void Relay::on_loss(std::uint64_t process_id, const std::string& how) {
   spread_soon();
 }
 
-void Relay::on_alarm() {
+void Relay::on_alarm(Instant read_at) {
   const std::scoped_lock lock(mutex_);
-  settle_departures();
+  settle_departures(read_at);
   spread_soon();
 }
 
@@ -243,6 +243,7 @@ void Relay::take(const DepartureNews& departure, Instant::duration delay) {
   if (departure.rank == me_) return;
   Peer& of = peer(departure.rank);
   of.gone_from = std::min(of.gone_from, Instant::clock::now() + delay);
+  of.is_drained = of.is_drained || delay == Instant::duration();
   if (of.departure && of.departure->kind >= departure.kind) return;
   of.departure = unspread_.departures.emplace_back(departure);
   departed_.insert(departure.rank);
@@ -262,12 +263,12 @@ void Relay::take(const RankStatus& answer) {
   }
 }
 
-void Relay::settle_departures() {
+void Relay::settle_departures(Instant read_at) {
   bool has_changed = false;
   for (const int rank : departed_) {
     Peer& of = peer(rank);
     if (of.is_gone) continue;
-    if (of.gone_from > Instant::clock::now()) {
+    if (!of.is_drained && of.gone_from > read_at) {
       inbox_.channel().set_alarm(inbox_.id(), of.gone_from);
       continue;
     }

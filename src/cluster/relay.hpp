@@ -41,7 +41,7 @@ class Relay final : public Remote {
   void on_news(int rank, const News& news);
   void on_closed(int rank);
   void on_loss(std::uint64_t process_id, const std::string& how);
-  void on_alarm();
+  void on_alarm(Instant read_at);
 
  private:
   struct Peer {
@@ -49,6 +49,7 @@ class Relay final : public Remote {
     std::optional<MismatchedCall> mismatched;
     std::optional<DepartureNews> departure;
     Instant gone_from = Instant::max();  ///< When all that it has sent here counts as read.
+    bool is_drained = false;             ///< Nothing more can come, so that wait is over.
     bool is_gone = false;
     bool owes_goodbye = false;
     bool is_addressee = false;
@@ -68,7 +69,8 @@ class Relay final : public Remote {
   void take(const DepartureNews& departure, Instant::duration delay);
   void take(const RankStatus& answer);
   void answer(std::uint64_t inquiry);
-  void settle_departures();
+  /// A wait for last frames ends by `read_at`, not by the clock: a starved thread has read nothing.
+  void settle_departures(Instant read_at = {});
   void close_the_ring();
   [[nodiscard]] News all_facts() const;
   [[nodiscard]] bool is_in_a_tree(int origin, int rank) const;

@@ -11,6 +11,8 @@
 #include <set>
 
 #include "cluster/channel.hpp"
+#include "cluster/relay.hpp"
+#include "diagnosis/patience.hpp"
 #include "group/core.hpp"
 #include "memory_network.hpp"
 #include "memory_store.hpp"
@@ -178,6 +180,25 @@ TEST_P(ManyHosts, TheLastTwoFindEachOtherAndAllWhoHaveLeft) {
     if (group.rank() == second) return group.send(std::span(&value, 1), first);
     EXPECT_EQ(group.receive(std::span(&value, 1), any_source), second);
     EXPECT_THROW(group.receive(std::span(&value, 1), any_source), PeerLostError);
+  });
+}
+
+TEST(Relay, CountsARankGoneOnlyOnceItsLastFramesCouldBeRead) {
+  run_ranks(dealt(3, 3), [](Group& group) {
+    const detail::Seconds host_timeout(60);
+    detail::Inbox inbox(std::make_shared<detail::Channel>(host_timeout), 1, group.size());
+    const detail::Contact contact{inbox.channel().listen_on("127.0.0.1"), inbox.id(), {}};
+    detail::Relay relay(detail::Access::core(group).group_state(), inbox, {3, contact},
+                        host_timeout);
+    const int leaver = (group.rank() + 1) % 3;
+    const detail::Instant read_at = detail::Instant::clock::now();
+    relay.on_closed(leaver);
+    std::this_thread::sleep_for(2 * detail::patience::for_last_frames);  // As on a busy host.
+    relay.on_news((group.rank() + 2) % 3, {});
+    relay.on_alarm(read_at);
+    EXPECT_EQ(relay.departure(leaver), std::nullopt);
+    relay.on_alarm(detail::Instant::clock::now());
+    EXPECT_EQ(relay.departure(leaver), "has left the group");
   });
 }
 
