@@ -17,9 +17,9 @@ from harness import GUARD, command, die, expect, free_port, launch
 HERE = "test_guard_gloo.py:"
 
 
-def on_gloo(job, ranks=3, **options):
+def on_gloo(job, ranks=3, limit=60, **options):
     return launch(
-        lambda: job(dist.get_rank()), ranks, backend="gloo", env=GUARD, limit=60, **options
+        lambda: job(dist.get_rank()), ranks, backend="gloo", env=GUARD, limit=limit, **options
     )
 
 
@@ -76,7 +76,8 @@ def test_a_compiled_function_shows_the_users_file():
     def summed(value):
         return functional.all_reduce(value, "sum", dist.group.WORLD)
 
-    outcomes = on_gloo(lambda rank: torch.compile(summed)(ones(4 + rank)).tolist(), 2)
+    # With an empty cache, Inductor's compiler needs over a minute on a loaded machine.
+    outcomes = on_gloo(lambda rank: torch.compile(summed)(ones(4 + rank)).tolist(), 2, limit=280)
     expect(outcomes, RuntimeError, None, "float32[5]")
     assert str(outcomes[0].error).count(HERE) == 2
 
