@@ -35,7 +35,7 @@ from trainer_jobs import (
     work,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # The first test waits for all jobs.
 
 
 @pytest.fixture(scope="module")
