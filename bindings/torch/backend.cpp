@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
@@ -418,6 +419,9 @@ Handle Backend::receive(Tensors& tensors, int source, int tag, OpType type, cons
   TORCH_CHECK_VALUE(tensor.is_cpu(), "tensor must be on the CPU to be received");
   plan.calls.push_back(
       detail::receive_call(plan.staging.output(tensor, "tensor"), source, tag, plan.options));
+  plan.calls.back().destination = {
+      static_cast<const std::byte*>(tensor.const_data_ptr()),
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize())};
   return execute(plan, type, title, tensors, tensors);
 }
 

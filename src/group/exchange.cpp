@@ -64,8 +64,10 @@ void Exchange::end(Request request, std::exception_ptr error) {
   --open_;
 }
 
-void Exchange::save_sends_from(const Buffer& written) {
-  const auto save = [overwritten = Footprint(written.data, written.bytes(), true)](Request& send) {
+void Exchange::save_sends_from(const Call& receive) {
+  std::span<const std::byte> written = receive.destination;
+  if (written.empty()) written = {receive.output.whole().data, receive.output.whole().bytes()};
+  const auto save = [overwritten = Footprint(written.data(), written.size(), true)](Request& send) {
     const ConstBuffer& data = send.task->call.input.whole();
     if (send.copy.empty() && overwritten.overlaps({data.data, data.bytes(), false})) {
       send.copy.assign(data.data, data.data + data.bytes());
@@ -80,7 +82,7 @@ void Exchange::save_sends_from(const Buffer& written) {
 
 void Exchange::post(std::shared_ptr<Task> task) {
   const Call& call = task->call;
-  if (call.operation == Operation::receive && !idle()) save_sends_from(call.output.whole());
+  if (call.operation == Operation::receive && !idle()) save_sends_from(call);
   Request request{.task = std::move(task)};
   ++open_;
   if (call.operation == Operation::send) {

@@ -89,7 +89,7 @@ class Exchange {
   /// Sends the whole message if `eager`, or else its offer.
   static bool try_announce(Peer& to, const Call& send, const std::byte* from,
                            const Site& runtime_site, bool eager);
-  void save_sends_from(const Buffer& written);
+  void save_sends_from(const Call& receive);
   void credit(Peer& from, std::size_t cost) const;
   bool try_first_frame(Peer& to, Request& request);
   void write(Peer& to);

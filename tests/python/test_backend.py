@@ -397,3 +397,23 @@ def test_the_default_group_can_be_made_again():
         return instep.combine(1)
 
     assert run(job, 2) == [2, 2]
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_receive_may_overwrite_a_send_that_is_still_pending(step, hosts):
+    def job():
+        count = 100_000
+        data = torch.arange(step * count)
+        wanted = data[-count:].clone()
+        if dist.get_rank() == 0:
+            sent = dist.isend(data[-count:], 1)
+            dist.recv(data[::step], 1)
+            dist.barrier()
+            sent.wait()
+            return bool((data[::step] == -1).all())
+        dist.send(torch.full([count], -1), 0)
+        dist.barrier()
+        dist.recv(data[:count], 0)
+        return torch.equal(data[:count], wanted)
+
+    assert run(job, 2, hosts=hosts) == [True, True]

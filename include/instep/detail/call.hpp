@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <utility>
 
 #include "instep/buffer.hpp"
@@ -40,6 +41,8 @@ struct Call {
   Sequence sequence = Sequence::own;
   /// Fills a collective's input, once the calls before it have ended.
   std::function<void()> prepare = nullptr;
+  /// Of a receive whose output may be a copy: the memory that its data end up in.
+  std::span<const std::byte> destination = {};
 };
 
 inline Call barrier_call(const CallOptions& options) {
